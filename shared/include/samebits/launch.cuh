@@ -1,0 +1,68 @@
+// Host side of a launch: run-time values become template arguments, and errors become exceptions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <stdexcept>
+#include <type_traits>
+
+#include "samebits/types.h"
+
+namespace samebits {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("samebits: CUDA error: ") + cudaGetErrorString(status));
+}
+
+// Calls `body(T{})` with the element type that `dtype` names.
+template <typename Body>
+void with_float_type(Dtype dtype, Body&& body) {
+  switch (dtype) {
+    case Dtype::kFloat32: return body(float{});
+    case Dtype::kBFloat16: return body(__nv_bfloat16{});
+    case Dtype::kFloat16: return body(__half{});
+    default: throw std::invalid_argument("samebits: expected float32, bfloat16 or float16");
+  }
+}
+
+// Calls `body` with the flag as a compile-time constant.
+template <typename Body>
+void with_flag(bool flag, Body&& body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+// One axis only: the others stop at 65,535.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;  // blocks that share their shared memory; above 1 needs sm_90
+};
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
+  if (grid.blocks > INT_MAX) throw std::length_error("samebits: more than 2^31 blocks in a call");
+  check(cudaSetDevice(stream.device));  // a new thread has no context yet
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
+  }
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream.handle);
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster > 1;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace samebits

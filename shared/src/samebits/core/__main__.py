@@ -1,0 +1,3 @@
+from samebits.core.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,64 @@
+"""Whether a backend can run on a device, by hardware and build alone."""
+
+import importlib
+import os
+import shutil
+
+import torch
+
+OLDEST_GPU = (8, 0)
+
+
+def why_unavailable(package: str, backend: str, device: torch.device) -> str | None:
+    """What keeps `package`'s backend from running on `device`, or None."""
+    if backend == "reference":
+        return None
+    if backend == "triton":
+        interpreted = device.type == "cpu" and interpreting()
+        return (None if interpreted else _wrong_device(device)) or _missing_triton(device)
+    return _wrong_device(device) or _missing_extension(package, device)
+
+
+def interpreting() -> bool:
+    """Whether Triton runs its kernels in Python."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_no_extension(package: str) -> str | None:
+    try:
+        importlib.import_module(f"{package}._C")
+    except ModuleNotFoundError:
+        return "built without CUDA; reinstall with nvcc on PATH and SAMEBITS_CUDA=on"
+    except ImportError as error:
+        return f"its extension doesn't load ({error})"
+    return None
+
+
+def _wrong_device(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"needs an NVIDIA GPU, and the device is {device.type}"
+    if torch.version.hip is not None:  # ROCm also calls its devices "cuda"
+        return "needs an NVIDIA GPU, and this is ROCm"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < OLDEST_GPU:
+        return f"needs sm_80 or later, and the GPU is sm_{major}{minor}"
+    return None
+
+
+def _missing_triton(device: torch.device) -> str | None:
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton doesn't import ({error}); install the version that your torch names"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if device.type == "cuda" and not has_compiler:
+        return "Triton needs a C compiler; install gcc or set CC"
+    return None
+
+
+def _missing_extension(package: str, device: torch.device) -> str | None:
+    if reason := why_no_extension(package):
+        return reason
+    with torch.cuda.device(device):
+        error = importlib.import_module(f"{package}._C").probe(device.index)
+    return f"this build can't serve the driver or GPU ({error})" if error else None

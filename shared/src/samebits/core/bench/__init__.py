@@ -1,0 +1,1 @@
+"""Times an operator's backends beside eager PyTorch, compiled PyTorch and installed peers."""

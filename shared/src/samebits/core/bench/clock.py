@@ -1,0 +1,51 @@
+"""Measures one call: its time on the GPU, its time in an eager loop, and its memory."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+_CYCLES_PER_MICROSECOND = 2000  # an upper bound
+_WALL_SAMPLE_SECONDS = 2e-3
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        if self.on_gpu:
+            cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            self._cache_filler = torch.ones(cache_bytes, device=device)  # four times the cache
+
+    def gpu_time(self, call: Callable[[], object], host_microseconds: float) -> float:
+        """Microseconds from a cold L2, with the launches queued beforehand."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._cache_filler.sum()  # reading leaves no dirty lines for the call to write back
+        torch.cuda._sleep(int((2 * host_microseconds + 200) * _CYCLES_PER_MICROSECOND))
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    def wall_time(self, call: Callable[[], object], repeats: int) -> float:
+        """Microseconds a call, in a loop that ends when the device does."""
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        self._wait()
+        return (time.perf_counter() - start) / repeats * 1e6
+
+    def repeats_for(self, microseconds: float) -> int:
+        return max(2, round(_WALL_SAMPLE_SECONDS * 1e6 / microseconds))
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        """Beyond what was allocated before, so outputs and gradients count."""
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        call()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
+    def _wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,92 @@
+"""Times a benchmark's contenders in turns, so that heat and clocks treat all alike."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from samebits.core.bench.clock import Clock
+from samebits.core.bench.contenders import Workload, checked_contenders
+from samebits.core.bench.limit import bare_traffic
+from samebits.core.suite import Benchmark, Suite
+
+LIMIT = "memory limit"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians in microseconds. A CPU has wall time only."""
+
+    wall_us: float
+    gpu_us: float | None
+    peak_bytes: int | None
+    share_of_limit: float
+
+
+@dataclass
+class Entry:
+    contender: str
+    ours: bool
+    problem: str = ""  # why it wasn't timed
+    timings: dict[str, Timing] = field(default_factory=dict)  # "forward", "with backward"
+
+
+@dataclass
+class _Series:
+    entry: Entry
+    direction: str
+    call: Callable[[], object]
+    restore: Callable[[], object] | None = None
+    wall: list[float] = field(default_factory=list)
+    gpu: list[float] = field(default_factory=list)
+
+
+def run_benchmark(
+    suite: Suite,
+    benchmark: Benchmark,
+    device: torch.device,
+    backends: Sequence[str],
+    *,
+    rounds: int = 15,
+    with_peers: bool = True,
+) -> list[Entry]:
+    workload, limit = Workload(benchmark, device), Entry(LIMIT, ours=False)
+    entries = [limit]
+    series = [_Series(limit, "forward", bare_traffic([benchmark.forward], device))]
+    if benchmark.backward:
+        both = bare_traffic([benchmark.forward, benchmark.backward], device)
+        series.append(_Series(limit, "with backward", both))
+    for contender in checked_contenders(suite, workload, backends, with_peers):
+        entries.append(entry := Entry(contender.name, contender.ours, contender.problem))
+        if contender.run is None:
+            continue
+        restore = workload.refresh if contender.peer.overwrites_inputs else None
+        series.append(_Series(entry, "forward", partial(workload.forward, contender.run), restore))
+        if benchmark.backward and contender.peer.has_backward:
+            call = partial(workload.both, contender.run)
+            series.append(_Series(entry, "with backward", call, restore))
+    _measure(series, Clock(device), rounds)
+    return entries
+
+
+def _measure(series: list[_Series], clock: Clock, rounds: int) -> None:
+    for each in series:
+        each.call()
+    estimates = [clock.wall_time(each.call, 2) for each in series]
+    for _ in range(rounds):
+        for each, estimate in zip(series, estimates, strict=True):
+            if clock.on_gpu:
+                each.gpu.append(clock.gpu_time(each.call, estimate))
+            each.wall.append(clock.wall_time(each.call, clock.repeats_for(estimate)))
+            if each.restore:
+                each.restore()
+
+    limits: dict[str, float] = {}
+    for each in series:  # the limits come first
+        wall = statistics.median(each.wall)
+        gpu = statistics.median(each.gpu) if clock.on_gpu else None
+        limit = limits.setdefault(each.direction, gpu or wall)
+        peak = clock.peak_bytes(each.call) if clock.on_gpu else None
+        each.entry.timings[each.direction] = Timing(wall, gpu, peak, limit / (gpu or wall))

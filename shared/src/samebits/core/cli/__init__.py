@@ -1,0 +1,44 @@
+"""The `samebits` command."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+from samebits.core.cli import bench, check, info
+from samebits.core.settings import BACKENDS
+from samebits.core.suite import installed_suites
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success and 1 on a failure. Bad arguments exit with 2."""
+    parser = argparse.ArgumentParser("samebits", description="Inspect, check and time samebits.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in (("info", info), ("check", check), ("bench", bench)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("operators", nargs="*", metavar="operator", help="default: all")
+        command.add_argument(
+            "--backend",
+            action="append",
+            choices=BACKENDS,
+            default=[],
+            help="may be repeated; fails if it is unavailable",
+        )
+        command.add_argument("--device", type=_device, help="default: the GPU, else the CPU")
+        command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    arguments.backend = list(dict.fromkeys(arguments.backend))
+    try:
+        suites = installed_suites(arguments.operators)
+    except LookupError as error:
+        parser.error(str(error))
+    return arguments.run(suites, arguments)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(f"can't use {name!r}: {error}") from error

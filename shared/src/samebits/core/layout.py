@@ -1,0 +1,87 @@
+"""Describes a `[..., width]` view to a kernel, so that it is read where it lies."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+VECTOR_BYTES = 16
+_LEVELS = 3
+
+
+class Rows(NamedTuple):
+    """Rows of unit stride, numbered through at most three strided levels: outer, middle, inner."""
+
+    tensor: Tensor
+    rows: int
+    width: int
+    inner: int
+    middle: int
+    inner_stride: int
+    middle_stride: int
+    outer_stride: int
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every row starts and ends on a vector boundary."""
+        steps = self.width | self.inner_stride | self.middle_stride | self.outer_stride
+        return (self.tensor.data_ptr() | steps * self.tensor.element_size()) % VECTOR_BYTES == 0
+
+
+def as_rows(tensor: Tensor) -> Rows:
+    """For a non-empty tensor. Copies if the last stride isn't 1, or three levels aren't enough."""
+    width = tensor.shape[-1] if tensor.ndim else 1
+    rows = tensor.numel() // width
+    if not tensor.is_contiguous():
+        if levels := _levels(tensor):
+            (inner, inner_stride), (middle, middle_stride), (_, outer_stride) = levels
+            strides = (inner_stride, middle_stride, outer_stride)
+            return Rows(tensor, rows, width, inner, middle, *strides)
+        tensor = tensor.contiguous()
+    return Rows(tensor, rows, width, rows, 1, width, 0, 0)
+
+
+def writable_in_place(tensor: Tensor) -> bool:
+    """Whether `as_rows` makes no copy, and no two elements share an address."""
+    if tensor.is_contiguous():
+        return True
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return False
+        extent += (size - 1) * stride
+    return _levels(tensor) is not None
+
+
+def row_batches(tensor: Tensor) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+    """Cuts the rows of a non-empty `[..., width]` so that a reference's temporaries stay small.
+
+    Yields row numbers, and the index that reads or writes those rows of `tensor[None]` as
+    `[n, width]`.
+    """
+    rows = tensor.numel() // tensor.shape[-1]
+    elements = 2**17 if tensor.is_cpu else 2**25  # a CPU's cache; enough to hide a GPU's launches
+    batch = max(1, elements // tensor.shape[-1])
+    for start in range(0, rows, batch):
+        stop = min(start + batch, rows)
+        number, index = torch.arange(start, stop, device=tensor.device), []
+        for size in reversed((1, *tensor.shape[:-1])):
+            index.append(number % size)
+            number = number // size
+        yield slice(start, stop), tuple(reversed(index))
+
+
+def _levels(tensor: Tensor) -> list[tuple[int, int]] | None:
+    """Three (size, stride) pairs, innermost first, that reach every row; None if none do."""
+    if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        return None
+    levels: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True):
+        if size == 1:
+            continue
+        if levels and stride == levels[-1][0] * levels[-1][1]:
+            levels[-1] = (levels[-1][0] * size, levels[-1][1])
+        else:
+            levels.append((size, stride))
+    return levels + [(1, 0)] * (_LEVELS - len(levels)) if len(levels) <= _LEVELS else None

@@ -1,0 +1,100 @@
+"""The portable arithmetic in PyTorch, for CPU and GPU tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from samebits.core.numerics import (
+    EXP2_COEFFICIENTS,
+    LN2,
+    LOG_TERMS,
+    ROUNDER,
+    ROUNDER_BITS,
+    SQRT_HALF_BITS,
+    f32,
+)
+
+
+def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """`a * b + c` of float32 values, rounded once."""
+    product = a.double() * _widened(b)  # exact
+    addend = _widened(c)
+    total = product + addend
+    # Rounding the float64 sum to odd keeps the second rounding from moving a near-tie.
+    share = total - product
+    lost = (product - (total - share)).add_(addend - share).mul_(total)  # only its sign is used
+    odd = (total.view(torch.int64) - (lost < 0).long()) | (lost.abs_() > 0)
+    return odd.view(torch.float64).float()
+
+
+def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """A true division. With a Python number on either side, torch may use a reciprocal."""
+    like = a if isinstance(a, Tensor) else b
+    assert isinstance(like, Tensor)
+    top, bottom = (x if isinstance(x, Tensor) else like.new_full((), x) for x in (a, b))
+    return top / bottom
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The correctly rounded float32 root, which torch's CPU kernel doesn't give."""
+    return x.double().sqrt().float()
+
+
+def tree_sum(x: Tensor) -> Tensor:
+    """Pads the last dimension with +0 to a power of two, then adds upper halves to lower ones."""
+    width = x.shape[-1]
+    x = torch.nn.functional.pad(x, (0, (1 << max(width - 1, 0).bit_length()) - width))
+    while (half := x.shape[-1] // 2) > 0:
+        x = x[..., :half] + x[..., half:]
+    return x[..., 0]
+
+
+def exp2_fraction(f: Tensor) -> Tensor:
+    """2^f for |f| <= 1/2."""
+    c1, c2, c3, c4, c5 = EXP2_COEFFICIENTS
+    p = fma(f, c5, c4)
+    for coefficient in (c3, c2, c1, 1.0):
+        p = fma(p, f, coefficient)
+    return p
+
+
+def exp2_bounded(x: Tensor) -> Tensor:
+    """2^x for -127 <= x <= 127. Below -126 it falls to exactly 0, without accuracy."""
+    shifted = x + ROUNDER
+    p = exp2_fraction(x - (shifted - ROUNDER))
+    return (p.view(torch.int32) + (shifted.view(torch.int32) << 23)).view(torch.float32)
+
+
+def exp2(x: Tensor) -> Tensor:
+    """2^x for any float32, with subnormal results, overflow and NaN."""
+    x = x.clamp(-152.0, 129.0)
+    shifted = x + ROUNDER
+    n = shifted.view(torch.int32) - ROUNDER_BITS
+    half = n >> 1
+    return exp2_fraction(x - (shifted - ROUNDER)) * power_of_two(half) * power_of_two(n - half)
+
+
+def power_of_two(n: Tensor) -> Tensor:
+    """2^n as float32, for int32 -126 <= n <= 127."""
+    return ((n + 127) << 23).view(torch.float32)
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm in float64, of any float32 or any float64 that isn't subnormal."""
+    x = x.double()
+    bits = x.view(torch.int64)
+    exponent = (bits - SQRT_HALF_BITS) >> 52
+    m = (bits - (exponent << 52)).view(torch.float64)
+    s = (m - 1.0) / (m + 1.0)
+    square = s * s
+    series = torch.zeros_like(s)
+    for term in reversed(range(LOG_TERMS)):
+        series = series * square + 2.0 / (2 * term + 1)
+    result = exponent.double() * LN2 + s * series
+    special = torch.where(x == 0, -math.inf, torch.where(x > 0, x, math.nan))
+    return torch.where((x > 0) & (x < math.inf), result, special)
+
+
+def _widened(value: Tensor | float) -> Tensor | float:
+    return value.double() if isinstance(value, Tensor) else f32(value)

@@ -1,0 +1,211 @@
+"""The one path from a public function to a backend, for eager mode, autograd and compilers.
+
+An operator describes a call and its outputs as two NamedTuples. Core allocates the outputs and a
+backend fills them, so backends know nothing of autograd and tracers get the real shapes for free.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor
+
+from samebits.core import library, settings
+from samebits.core.dispatch import Choice, Operator
+from samebits.core.settings import TraceRecord, requested_backend
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
+Out = TypeVar("Out", bound=tuple[Any, ...])
+Traces = tuple[list[TraceRecord], ...]
+
+
+@dataclass(frozen=True)
+class Step(Generic[Call, Out]):
+    """A function `name(call, out)` that every backend has.
+
+    The annotations of `allocate(call) -> out` give the two types. A call's first field is a tensor
+    or a device, and says where it runs. An output may be None.
+    """
+
+    name: str
+    allocate: Callable[[Call], Out]
+    # Checks that read tensors' values go here, where they also run in a compiled program.
+    check_values: Callable[[Call], None] | None = None
+
+
+@dataclass(frozen=True)
+class Backward(Generic[Call, Out]):
+    """What a gradient rule is given."""
+
+    call: Call  # tensors that weren't saved are None
+    out: Out  # likewise
+    grads: Out  # None for an output that the loss doesn't use; torch.compile passes zeros
+    needs: frozenset[str]  # the call's fields that need a gradient
+    run: Callable[[Any], Any]  # runs the gradient's step on the forward's backend
+    may_overwrite: bool  # False under tracers and create_graph
+
+
+@dataclass(frozen=True)
+class Gradient(Generic[Call, Out]):
+    step: Step[Any, Any]
+    rule: Callable[[Backward[Call, Out]], dict[str, Tensor | None]]  # by the call's field names
+    saves: tuple[str, ...]  # tensor fields of the call or its outputs
+    constants: tuple[str, ...] = ()  # outputs that have no gradient
+
+
+class Op(Generic[Call, Out]):
+    """Runs a step. `name` is the public function's, as traces and `torch.ops.samebits` show it."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        name: str,
+        step: Step[Call, Out],
+        gradient: Gradient[Call, Out] | None = None,
+        direction: Literal["forward", "backward"] = "forward",
+    ) -> None:
+        self.operator, self.name, self.step, self.gradient = operator, name, step, gradient
+        self.direction = direction
+        self.call_type, self.out_type = get_type_hints(step.allocate).values()
+        self._tensor_positions = library.tensor_positions(self.call_type)
+        self._backward = Op(operator, name, gradient.step, None, "backward") if gradient else None
+        self._registered = library.register(
+            name if direction == "forward" else f"{name}_backward",
+            self.call_type,
+            self.out_type,
+            run=lambda call, named: self._execute(call, self._choose(call, named), ()),
+            allocate=step.allocate,
+            autograd=(self._save_traced, self._differentiate) if gradient else None,
+        )
+
+    def __call__(self, call: Call, backend: str | None = None) -> Out:
+        return self._route(call, requested_backend(backend))
+
+    def _route(
+        self, call: Call, named: str | None, choice: Choice | None = None, traces: Traces = ()
+    ) -> Out:
+        """Takes the cheapest path that serves the call: torch's dispatcher costs about 50 us."""
+        if library.tracing():
+            return self._through_library(call, named)
+        needs_grad = False
+        for position in self._tensor_positions:
+            tensor = call[position]
+            if tensor is not None:
+                if type(tensor) not in library.PLAIN_TENSORS or tensor.is_meta:
+                    return self._through_library(call, named)
+                needs_grad = needs_grad or tensor.requires_grad
+        choice = choice or self._choose(call, named)
+        if (needs_grad and torch.is_grad_enabled()) or library.in_forward_mode():
+            return self.out_type._make(_Eager.apply(*call, (self, choice, traces)))
+        return self._execute(call, choice, traces)
+
+    def _through_library(self, call: Call, named: str | None) -> Out:
+        out = self._registered(*call, named)
+        return self.out_type(*out) if isinstance(out, tuple) else self.out_type(out)
+
+    def _choose(self, call: Call, named: str | None) -> Choice:
+        first = call[0]
+        device = first if type(first) is torch.device else first.device
+        return self.operator.choose(call, device, named)
+
+    def _execute(self, call: Call, choice: Choice, traces: Traces) -> Out:
+        if self.step.check_values is not None:
+            self.step.check_values(call)
+        out = self.step.allocate(call)
+        fill, device = getattr(choice.module, self.step.name), choice.device
+        if choice.backend == "reference":
+            _fill_by_reference(fill, call, out, device)
+        elif device.index is None or device.index == torch._C._cuda_getDevice():
+            fill(call, out)
+        else:
+            with torch.cuda.device(device):
+                fill(call, out)
+        if traces or settings.traces.values:
+            self._record(choice, traces + settings.traces.values)
+        return out
+
+    def _record(self, choice: Choice, traces: Traces) -> None:
+        where = (choice.backend, str(choice.device), choice.reason)
+        record = TraceRecord(self.operator.name, self.name, self.direction, *where)
+        for records in {id(records): records for records in traces}.values():
+            records.append(record)
+
+    def _save(self, ctx: Any, call: Call, out: Out, *origin: Any) -> None:
+        """`origin` is what `_route` needs to take backward where the forward went."""
+        if self.gradient is None or self._backward is None:
+            return
+        fields = {**call._asdict(), **out._asdict()}  # type: ignore[attr-defined]
+        constants = (fields[name] for name in self.gradient.constants)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(tensor for tensor in constants if tensor is not None))
+        ctx.save_for_backward(*(fields[name] for name in self.gradient.saves))
+        ctx.options = {name: value for name, value in fields.items() if not torch.is_tensor(value)}
+        ctx.origin = origin
+
+    def _save_traced(self, ctx: Any, call: Call, out: Out, named: str | None) -> None:
+        self._save(ctx, call, out, named, None, settings.traces.values)
+
+    def _differentiate(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if self.gradient is None or self._backward is None:
+            what = "second-order gradients" if self.direction == "backward" else "gradient"
+            raise RuntimeError(f"samebits' {self.name} has no {what}")
+        names = self.call_type._fields
+        result: dict[str, Tensor | None] = {}
+        if any(grad is not None for grad in grads):
+            known = ctx.options | dict(zip(self.gradient.saves, ctx.saved_tensors, strict=True))
+            named, choice, traces = ctx.origin
+            needs = zip(names, ctx.needs_input_grad, strict=False)
+            backward = Backward(
+                call=self.call_type._make(map(known.get, names)),
+                out=self.out_type._make(map(known.get, self.out_type._fields)),
+                grads=self.out_type._make(grads),
+                needs=frozenset(name for name, needed in needs if needed),
+                run=partial(self._backward._route, named=named, choice=choice, traces=traces),
+                may_overwrite=bool(choice) and not (torch.is_grad_enabled() or library.tracing()),
+            )
+            result = self.gradient.rule(backward)
+        return (*map(result.get, names), None)
+
+
+class _Eager(torch.autograd.Function):
+    """Old style on purpose: a separate `setup_context` binds the signature on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        op, choice, traces = arguments[-1]
+        call = op.call_type._make(arguments[:-1])
+        out = op._execute(call, choice, traces)
+        op._save(ctx, call, out, choice.backend, choice, settings.traces.values)
+        ctx.op = op
+        return tuple(out)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return ctx.op._differentiate(ctx, *grads)
+
+
+def _fill_by_reference(
+    fill: Callable[..., None], call: Any, out: Any, device: torch.device
+) -> None:
+    if device.type in ("cpu", "cuda"):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            fill(call, out)
+        return
+    # Other accelerators may lack float64 or correct rounding, so their host does the arithmetic.
+    host = torch.device("cpu")
+    host_call, host_out = _moved(call, host), _moved(out, host)
+    _fill_by_reference(fill, host_call, host_out, host)
+    for target, source in zip(out, host_out, strict=True):
+        if target is not None:
+            target.detach().copy_(source)
+
+
+def _moved(fields: Any, device: torch.device) -> Any:
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return device
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    return fields._make(map(move, fields))

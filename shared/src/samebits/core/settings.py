@@ -1,0 +1,90 @@
+"""`use_backend`, `strict` and `trace`: process-wide, since autograd runs on its own threads."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+BACKENDS = ("cuda", "triton", "reference")  # fastest first
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TraceRecord:
+    """One run of a backend."""
+
+    operator: str  # "logprob"
+    op: str  # "selected_logprob"
+    direction: Literal["forward", "backward"]
+    backend: str
+    device: str
+    reason: str  # why not a faster backend; empty for the fastest
+
+
+class Scopes(Generic[T]):
+    """The values of the open `with` blocks, oldest first. Threads may close them in any order."""
+
+    def __init__(self) -> None:
+        self.values: tuple[T, ...] = ()
+        self._open: dict[object, T] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def holding(self, value: T) -> Iterator[None]:
+        key = object()
+        with self._lock:
+            self._open[key] = value
+            self.values = tuple(self._open.values())
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._open[key]
+                self.values = tuple(self._open.values())
+
+
+named_backends: Scopes[str | None] = Scopes()
+traces: Scopes[list[TraceRecord]] = Scopes()
+# Each strict block remembers what it has admitted, so that it reads the record once for each.
+strict_blocks: Scopes[set[Any]] = Scopes()
+
+
+@contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Run every call on this backend, or raise. None restores the automatic choice."""
+    with named_backends.holding(_known(name, "name")):
+        yield
+
+
+@contextmanager
+def trace() -> Iterator[list[TraceRecord]]:
+    """Collect a record of every backend run, including later backward passes of these calls."""
+    records: list[TraceRecord] = []
+    with traces.holding(records):
+        yield records
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Allow no fallback, and only what `samebits check --qualify` has proved on this machine."""
+    with strict_blocks.holding(set()):
+        yield
+
+
+def requested_backend(backend: str | None) -> str | None:
+    """The argument, else `use_backend`, else the environment; None leaves it to dispatch."""
+    if backend is not None:
+        return _known(backend, "backend")
+    if named_backends.values:
+        return named_backends.values[-1]
+    name = os.environ.get("SAMEBITS_BACKEND")
+    return _known(name, "SAMEBITS_BACKEND") if name else None
+
+
+def _known(name: str | None, source: str) -> str | None:
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"{source} must be 'cuda', 'triton' or 'reference', got {name!r}")
+    return name

@@ -1,0 +1,98 @@
+"""Makes Triton's interpreter (TRITON_INTERPRET=1) round as a GPU does.
+
+As shipped it doesn't fuse `tl.fma`, truncates to bfloat16, lets `tl.maximum` keep a NaN, and
+ignores the types of scalar arguments. It still can't do arithmetic in bfloat16: upcast first.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+from samebits.core.numerics.reference import fma
+
+
+@cache
+def install_shim() -> None:
+    InterpreterBuilder.create_fma = _fused_multiply_add
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    _type_comparisons_as_booleans()
+    _round_bfloat16_to_nearest()
+    _allow_run_time_loop_bounds()
+    _wrap_launches()
+
+
+def _fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    if c.data.dtype != np.float32:
+        raise NotImplementedError("the shim fuses float32 only")
+    operands = (torch.from_numpy(np.array(x)) for x in np.broadcast_arrays(a.data, b.data, c.data))
+    return TensorHandle(fma(*operands).numpy(), tl.float32)
+
+
+def _type_comparisons_as_booleans() -> None:
+    """A comparison keeps its operands' type, which breaks `&` once a scalar one is broadcast."""
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed_binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
+        result = binary_op(self, a, b, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    InterpreterBuilder.binary_op = typed_binary_op
+
+
+def _round_bfloat16_to_nearest() -> None:
+    convert = interpreter._convert_float
+
+    def convert_exactly(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return data.view(np.uint16).astype(np.uint32) << 16
+        if (source, target) == (tl.float32, tl.bfloat16):
+            rounded = torch.from_numpy(np.array(data)).bfloat16()
+            return rounded.view(torch.int16).numpy().view(np.uint16)
+        return convert(data, source, target, rounding)
+
+    interpreter._convert_float = convert_exactly
+
+
+def _allow_run_time_loop_bounds() -> None:
+    """NumPy 2.4 stopped turning an array of one element into an int."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: Any, *scope: Any) -> None:
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def _wrap_launches() -> None:
+    launch, patch_language = InterpretedFunction.run, interpreter._patch_lang
+    patched: dict[int, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        # The interpreter patches the whole language on each call of a helper: most of its time.
+        module = id(function.__globals__)
+        if module not in patched:
+            patched[module] = patch_language(function)
+        return patched[module]
+
+    def run(self: Any, *positional: Any, **named: Any) -> Any:
+        patched.clear()
+        types = self.fn.__annotations__
+        typed = {name: _typed(value, types.get(name)) for name, value in named.items()}
+        with np.errstate(all="ignore"):  # infinities and NaNs are ordinary values here
+            return launch(self, *positional, **typed)
+
+    InterpretedFunction.run, interpreter._patch_lang = run, patch_once
+
+
+def _typed(value: Any, annotation: Any) -> Any:
+    if not isinstance(annotation, tl.dtype):
+        return value
+    data = np.array([value], dtype=interpreter._get_np_dtype(annotation))
+    return tl.tensor(TensorHandle(data, annotation), annotation)

@@ -1,0 +1,232 @@
+"""The hard cases that every operator must pass, each a function of a `Case` and a device.
+
+The backend is the one that `use_backend` names.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.core.settings import requested_backend, trace
+from samebits.core.suite import Case, Inputs, Results, tensors_of, upstream_gradients
+from samebits.core.testing.bits import assert_same_bits
+
+
+def views_match_their_copies(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    expected = case.evaluate(inputs)
+    for view in (_at_odd_offset, _with_gaps, _transposed):
+        viewed = _mapped(inputs, view)
+        outputs = tensors_of(case.run(**viewed))
+        upstream = [grad if grad is None else view(grad) for grad in upstream_gradients(outputs)]
+        results = Results(outputs, case.gradients(viewed, outputs, upstream))
+        assert_same_bits(results, expected, label=view.__name__)
+
+
+def upstream_of_stride_zero_matches_dense(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    outputs = tensors_of(case.run(**inputs))
+    ones = [out.new_ones(()).expand_as(out) if out.requires_grad else None for out in outputs]
+    dense = [grad if grad is None else grad.contiguous() for grad in ones]
+    assert_same_bits(case.gradients(inputs, outputs, ones), case.gradients(inputs, outputs, dense))
+
+
+def backward_repeats_and_leaves_inputs_alone(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    first, second = tensors_of(case.run(**inputs)), tensors_of(case.run(**inputs))
+    upstream = upstream_gradients(first)
+    expected = case.gradients(inputs, first, upstream)
+    assert_same_bits(case.gradients(inputs, first, upstream), expected, label="again")
+    assert_same_bits(case.gradients(inputs, second, upstream), expected, label="a second loss")
+    assert_same_bits(inputs, case.inputs_on(device), nan_payload=True, label="inputs")
+    assert_same_bits(upstream, upstream_gradients(first), label="upstream gradients")
+
+
+def an_unused_output_acts_as_a_zero_gradient(case: Case, device: torch.device) -> None:
+    """torch.compile passes zeros where eager mode passes nothing, so the two must agree."""
+    inputs = case.inputs_on(device)
+    outputs = tensors_of(case.run(**inputs))
+    upstream = upstream_gradients(outputs)
+    for kept in (grad for grad in upstream if grad is not None):
+        absent = [grad if grad is kept else None for grad in upstream]
+        zeros = [g if g is kept or g is None else torch.zeros_like(g) for g in upstream]
+        assert_same_bits(
+            case.gradients(inputs, outputs, absent), case.gradients(inputs, outputs, zeros)
+        )
+
+
+def zero_rows_give_empty_outputs_and_zero_gradients(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    full = case.evaluate(inputs)
+    batched = {name: inputs[name] for name in case.batched}
+    empty = case.evaluate(inputs | _mapped(batched, lambda tensor: tensor[:0]))
+    assert_same_bits(empty.outputs, [output[:0] for output in full.outputs])
+    for name, grad, like in zip(case.differentiable, empty.grads, full.grads, strict=True):
+        assert_same_bits(grad, like[:0] if name in batched else torch.zeros_like(like), label=name)
+
+
+def second_order_gradients_raise(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    leaves = [inputs[name] for name in case.differentiable]
+    loss = tensors_of(case.run(**inputs))[0].sum()
+    grads = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+    penalty = sum(grad.square().sum() for grad in grads)
+    _assert_raises(RuntimeError, "second-order", (loss + penalty).backward)
+
+
+def mixed_devices_and_float64_are_named(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
+    for name in names[1:]:
+        _assert_raises(ValueError, name, case.run, **inputs | {name: inputs[name].to("meta")})
+    _assert_raises(TypeError, names[0], case.run, **inputs | {names[0]: inputs[names[0]].double()})
+
+
+def the_trace_shows_the_backend(case: Case, device: torch.device) -> None:
+    with trace() as records:
+        case.evaluate(case.inputs_on(device))
+    backend = requested_backend(None)
+    ran = {(record.direction, record.backend) for record in records}
+    assert ran == {("forward", backend), ("backward", backend)}, ran
+
+
+def autocast_changes_nothing(case: Case, device: torch.device) -> None:
+    expected = case.evaluate(case.inputs_on(device))
+    with torch.autocast(device.type, dtype=torch.bfloat16):
+        assert_same_bits(case.evaluate(case.inputs_on(device)), expected)
+
+
+def inference_mode_changes_nothing(case: Case, device: torch.device) -> None:
+    expected = tensors_of(case.run(**case.inputs_on(device)))
+    with torch.inference_mode():
+        assert_same_bits(tensors_of(case.run(**case.inputs_on(device))), expected)
+
+
+def compiling_changes_nothing(case: Case, device: torch.device) -> None:
+    """The second batch size makes the compiler trace with symbolic shapes."""
+    torch.compiler.reset()
+    # Inductor takes long on a CPU, and has nothing to generate here; the GPU suite uses it.
+    compiler = "aot_eager" if device.type == "cpu" else "inductor"
+    compiled = torch.compile(_Module(case), fullgraph=True, backend=compiler)
+    inputs = case.inputs_on(device)
+    doubled = _mapped({name: inputs[name] for name in case.batched}, lambda x: torch.cat([x, x]))
+    for batch in (inputs, inputs | doubled):
+        assert_same_bits(case.evaluate(batch, compiled), case.evaluate(batch))
+
+
+def exporting_changes_nothing(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    exported = torch.export.export(_Module(case), (), inputs).module()
+    assert_same_bits(case.evaluate(inputs, exported), case.evaluate(inputs))
+
+
+def a_side_stream_is_respected(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    expected = case.evaluate(inputs)
+    late = _mapped(inputs, torch.zeros_like)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        torch.cuda._sleep(50_000_000)  # a launch on another stream would now read the zeros
+        _copy_into(late, inputs)
+        results = case.evaluate(late)
+    torch.cuda.synchronize(device)
+    assert_same_bits(results, expected)
+
+
+def a_new_thread_works(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    expected = case.evaluate(inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(case.evaluate, inputs).result(), expected)
+
+
+def a_cuda_graph_replays_the_bits(case: Case, device: torch.device) -> None:
+    """Capture also proves that neither direction waits for the GPU."""
+    inputs = case.inputs_on(device)
+    expected = case.evaluate(inputs)
+    upstream, static = upstream_gradients(expected.outputs), _mapped(inputs, torch.zeros_like)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = tensors_of(case.run(**static))
+        results = Results(outputs, case.gradients(static, outputs, upstream))
+    _copy_into(static, inputs)
+    for _ in range(3):
+        graph.replay()
+        assert_same_bits(results, expected)
+
+
+# These need a case with batched and differentiable inputs.
+ON_ANY_DEVICE = (
+    views_match_their_copies,
+    upstream_of_stride_zero_matches_dense,
+    backward_repeats_and_leaves_inputs_alone,
+    an_unused_output_acts_as_a_zero_gradient,
+    zero_rows_give_empty_outputs_and_zero_gradients,
+    second_order_gradients_raise,
+    mixed_devices_and_float64_are_named,
+    the_trace_shows_the_backend,
+    autocast_changes_nothing,
+    inference_mode_changes_nothing,
+)
+UNDER_COMPILERS = (compiling_changes_nothing, exporting_changes_nothing)
+ON_A_GPU = (a_side_stream_is_respected, a_new_thread_works, a_cuda_graph_replays_the_bits)
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.run = case.run
+
+    def forward(self, **inputs: Any) -> Any:
+        result = self.run(**inputs)
+        if isinstance(result, Tensor | tuple):
+            return result
+        return tuple(getattr(result, field.name) for field in dataclasses.fields(result))
+
+
+def _mapped(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    return {
+        name: change(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+        for name, x in inputs.items()
+    }
+
+
+def _copy_into(targets: Inputs, sources: Inputs) -> None:
+    for target, source in zip(tensors_of(targets), tensors_of(sources), strict=True):
+        target.data.copy_(source.detach())
+
+
+def _poisoned(like: Tensor, *shape: int) -> Tensor:
+    return like.new_full(shape, torch.nan if like.is_floating_point() else 1)
+
+
+def _at_odd_offset(tensor: Tensor) -> Tensor:
+    return _poisoned(tensor, tensor.numel() + 2)[1:-1].view(tensor.shape).copy_(tensor)
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    """Sliced in every dimension, with rows that stay as aligned as they were."""
+    gaps = [1] * (tensor.ndim - 1) + [8] * min(tensor.ndim, 1)
+    room = _poisoned(tensor, *(size + gap for size, gap in zip(tensor.shape, gaps, strict=True)))
+    return room[tuple(slice(gap, None) for gap in gaps)].copy_(tensor)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    order = tuple(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def _assert_raises(
+    kind: type[Exception], text: str, call: Callable[..., Any], **kwargs: Any
+) -> None:
+    try:
+        call(**kwargs)
+    except kind as error:
+        if text not in str(error):
+            raise AssertionError(f"the error doesn't mention {text!r}") from error
+    else:
+        raise AssertionError(f"no {kind.__name__} about {text!r}")

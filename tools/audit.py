@@ -1,0 +1,132 @@
+"""Audits every kernel without a GPU.
+
+It fails on register spills, floating-point atomics, and approximate instructions in a portable
+operator. CUDA kernels are read from the built extension, so the real flags count. Triton kernels
+are compiled for sm_90 as the operator's cases and benchmarks launch them.
+"""
+
+import argparse
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import triton
+
+from samebits.core.availability import why_no_extension
+from samebits.core.suite import Benchmark, Suite, installed_suites, tensors_of
+from samebits.core.testing.offline import compiling_only
+from samebits.core.triton import Kernel
+
+FLOAT_ATOMIC = re.compile(r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*")
+# Read in PTX, since exact division and roots also use the approximate unit in machine code.
+APPROXIMATE = re.compile(r"\b\w[\w.]*\.(?:approx|ftz)\b[\w.]*|\bdiv\.full[\w.]*")
+USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
+
+
+@dataclass(frozen=True)
+class Audited:
+    name: str
+    registers: int
+    faults: list[str]
+
+
+def audit_binary(binary: Path, ptx: str, portable: bool) -> list[Audited]:
+    """Every kernel in a cubin or shared library, for each architecture that it holds."""
+    common, *entries = re.split(r"\.entry\s+", ptx)
+    bodies = {re.split(r"\W", entry)[0]: common + entry for entry in entries}
+    audited = []
+    for name, registers, stack, local in USAGE.findall(cuobjdump("-res-usage", binary)):
+        faults = [f"spills ({stack} B stack, {local} B local)"] if int(stack) or int(local) else []
+        if name not in bodies:
+            faults.append("has no PTX to read; build with a virtual architecture")
+        body = bodies.get(name, "")
+        faults += [f"floating-point atomic {op}" for op in sorted(set(FLOAT_ATOMIC.findall(body)))]
+        if portable:
+            faults += [f"approximate {op}" for op in sorted(set(APPROXIMATE.findall(body)))]
+        audited.append(Audited(name, int(registers), faults))
+    return audited or [Audited(binary.name, 0, ["holds no kernel"])]
+
+
+def cuobjdump(option: str, binary: Path) -> str:
+    command = [triton.knobs.nvidia.cuobjdump.path, option, str(binary)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def audit_cuda(suite: Suite) -> list[Audited]:
+    package = suite.operator.package
+    if why := why_no_extension(package):
+        return [Audited(f"{package}._C", 0, [why])]
+    binary = Path(str(importlib.import_module(f"{package}._C").__file__))
+    return audit_binary(binary, cuobjdump("-ptx", binary), suite.golden is not None)
+
+
+def audit_triton(suite: Suite) -> Iterator[Audited]:
+    cpu = torch.device("cpu")
+    with compiling_only() as variants:
+        for case in suite.cases:
+            case.evaluate(case.inputs_on(cpu))
+        for benchmark in suite.benchmarks:
+            launch_uninitialised(benchmark)
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        for variant in variants:
+            binary.write_bytes(variant.asm["cubin"])
+            yield from audit_binary(binary, variant.asm["ptx"], suite.golden is not None)
+    for kernel in kernels_of(suite.operator.package) - set(variants.values()):
+        yield Audited(kernel.name, 0, ["no case or benchmark launches it"])
+
+
+def launch_uninitialised(benchmark: Benchmark) -> None:
+    """Full-size shapes choose the tuned variants. Memory that is never touched costs nothing."""
+    inputs = benchmark.inputs(torch.device("meta"))
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor):
+            make = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
+            make = make if value.is_floating_point() else make.zero_()
+            inputs[name] = make.requires_grad_(name in benchmark.differentiable)
+        elif isinstance(value, torch.device):
+            inputs[name] = torch.device("cpu")
+    outputs = [x for x in tensors_of(benchmark.run(**inputs, backend="triton")) if x.requires_grad]
+    if outputs:
+        leaves = [inputs[name] for name in benchmark.differentiable]
+        torch.autograd.grad(outputs, leaves, [torch.empty_like(output) for output in outputs])
+
+
+def kernels_of(package: str) -> set[Kernel]:
+    backend = importlib.import_module(f"{package}.triton")
+    parts = pkgutil.walk_packages(getattr(backend, "__path__", []), f"{backend.__name__}.")
+    modules = [backend, *(importlib.import_module(part.name) for part in parts)]
+    return {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operators", nargs="*", help="default: all")
+    parser.add_argument("--verbose", action="store_true", help="list each kernel's registers")
+    arguments = parser.parse_args()
+    failed = False
+    for suite in installed_suites(arguments.operators):
+        for backend, audit in (("cuda", audit_cuda), ("triton", audit_triton)):
+            kernels = list(audit(suite))
+            faulty = [kernel for kernel in kernels if kernel.faults]
+            most = max(kernel.registers for kernel in kernels)
+            print(
+                f"{suite.operator.name} {backend}: {len(kernels)} kernels, "
+                f"at most {most} registers, {len(faulty)} faulty",
+                flush=True,
+            )
+            for kernel in kernels if arguments.verbose else faulty:
+                print(f"  {kernel.name}: {kernel.registers} registers", *kernel.faults, sep="; ")
+            failed = failed or bool(faulty)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
