@@ -1,0 +1,150 @@
+// Backward is a copy with arithmetic on the way: each block recomputes one tile of probabilities
+// from its row's state, so no two blocks write the same element.
+#include "elements.cuh"
+#include "samebits/launch.cuh"
+
+namespace samebits::logprob {
+namespace {
+
+constexpr int kMaxThreads = 512;
+constexpr int kGradientLanes = 1024;  // running sums over a row of a dense upstream gradient
+
+// The gradient is direct + p * (constant + per_log2 * log2(p) + per_p * p).
+struct Coefficients {
+  float constant, per_log2, per_p;
+
+  __device__ Coefficients(const Upstream& upstream, const RowState& state, int64_t row,
+                          float direct_sum) {
+    const auto or_zero = [row](const float* grad) { return grad ? grad[row] : 0.0f; };
+    const float of_entropy = or_zero(upstream.entropy);
+    const float of_p = or_zero(upstream.sum_p_squared) * 2.0f;
+    constant = (or_zero(upstream.logsumexp) - direct_sum - of_entropy * state.entropy -
+                of_p * state.sum_p_squared) *
+               state.inverse_temperature;
+    per_log2 = of_entropy * -float(kLn2) * state.inverse_temperature;
+    per_p = of_p * state.inverse_temperature;
+  }
+
+  __device__ __forceinline__ float gradient(float logprob, float scaled_direct) const {
+    const float log2_p = fmaxf(logprob * float(kLog2e), kUnderflow), p = exp2_bounded(log2_p);
+    return fmaf(p, fmaf(per_p, p, fmaf(per_log2, log2_p, constant)), scaled_direct);
+  }
+};
+
+// Grid: rows. A block sums one row of log_softmax's upstream gradient, a thread each lane.
+__global__ void __launch_bounds__(kGradientLanes)
+    dense_sum_kernel(Rows dense, int vocab_size, float* sums) {
+  __shared__ float lanes[kGradientLanes];
+  const float* start = row_start<const float>(dense, blockIdx.x);
+  float sum = 0.0f;
+#pragma unroll 8
+  for (int column = threadIdx.x; column < vocab_size; column += kGradientLanes) sum += start[column];
+  lanes[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return;
+  float mine[kGradientLanes / kWarp];
+#pragma unroll
+  for (int i = 0; i < kGradientLanes / kWarp; ++i) mine[i] = lanes[i * kWarp + threadIdx.x];
+  sum = warp_tree_sum(tree_sum(mine));
+  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
+// Adds the upstream gradients of the row's targets that lie in [column, column + N).
+template <int N>
+__device__ __forceinline__ void add_targets(float (&direct)[N], const Targets& targets,
+                                            const float* upstream, int64_t row, int column) {
+#pragma unroll 1
+  for (int64_t k = 0; k < targets.per_row; ++k) {
+    const int64_t id = target_id(targets, row, k);
+    if (id == targets.ignore_index || id < column || id >= column + N) continue;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (column + i == id) direct[i] += upstream[row * targets.per_row + k];
+    }
+  }
+}
+
+// Grid: rows x tiles. A block writes one tile of the logits' gradient.
+template <typename T, bool Capped, bool Dense>
+__global__ void __launch_bounds__(kMaxThreads)
+    gradient_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
+                    Rows grad, int tiles_per_row) {
+  constexpr int N = kPerVector<T>;
+  const Tile<T> tile(tiles_per_row);
+  const int64_t row = tile.row;
+  const RowState state = states[row];
+  const T* source = row_start<const T>(logits.rows, row);
+  T* target = row_start<T>(grad, row);
+  const int skew = misalignment(target);
+  const int end = state.inverse_temperature != 0.0f ? logits.vocab_size : 0;
+
+  Packed<T, N> raw[kTileVectors];
+#pragma unroll
+  for (int v = 0; v < kTileVectors; ++v) {
+    raw[v].load_window(source, tile.column(v, skew), end, masked_logit<T>());
+  }
+
+  float direct_sum = Dense ? upstream.dense_sums[row] : 0.0f;
+  bool holds_target = false;
+#pragma unroll 1
+  for (int64_t k = 0; k < targets.per_row; ++k) {
+    const int64_t id = target_id(targets, row, k);
+    const float of_target = upstream.logprob[row * targets.per_row + k];
+    direct_sum += id != targets.ignore_index ? of_target : 0.0f;
+    holds_target |= id >= tile.first_column(skew) && id < tile.first_column(skew) + tile.width();
+  }
+  const Coefficients coefficients(upstream, state, row, direct_sum);
+  const SoftCap<Capped> cap(logits.cap);
+
+#pragma unroll
+  for (int v = 0; v < kTileVectors; ++v) {
+    const int column = tile.column(v, skew);
+    float values[N], direct[N] = {};
+    if (Dense || holds_target) {
+      if constexpr (Dense) {
+        Packed<float, N> dense;
+        dense.load_window(row_start<const float>(upstream.dense, row), column, end, 0.0f);
+        dense.to_floats(direct);
+      } else {
+        add_targets(direct, targets, upstream.logprob, row, column);
+      }
+#pragma unroll
+      for (float& value : direct) value = (0.0f + value) * state.inverse_temperature;
+    }
+    raw[v].to_floats(values);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float z = cap(values[i]);
+      values[i] = cap.backward(coefficients.gradient(log_probability(z, state), direct[i]), z);
+    }
+    if (column + N > end) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = column + i < end ? values[i] : 0.0f;
+    }
+    raw[v].from_floats(values);
+    raw[v].store_window(target, column, static_cast<int>(grad.width));
+  }
+}
+
+}  // namespace
+
+void score_backward(const Logits& logits, const Targets& targets, const RowState* state,
+                    const Upstream& upstream, const Rows& grad, int threads, Stream stream) {
+  const bool is_dense = upstream.dense.data != nullptr;
+  if (is_dense) {
+    launch(dense_sum_kernel, {grad.count, kGradientLanes}, stream, upstream.dense,
+           logits.vocab_size, upstream.dense_sums);
+  }
+  with_float_type(logits.rows.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int tiles = Tile<T>::per_row(grad.width, threads);
+    with_flag(logits.cap != 0.0f, [&](auto capped) {
+      with_flag(is_dense, [&](auto dense) {
+        launch(gradient_kernel<T, decltype(capped)::value, decltype(dense)::value>,
+               {grad.count * tiles, threads}, stream, logits, targets, state, upstream, grad, tiles);
+      });
+    });
+  });
+}
+
+}  // namespace samebits::logprob

@@ -1,0 +1,190 @@
+// Forward is bound by reading the logits once: an H100 has about 20 issue slots for each bf16
+// logit, and the contract takes 15 to 18. So a thread keeps a whole group to itself, and nothing
+// crosses threads until its share of the row is done.
+#include <cooperative_groups.h>
+
+#include "samebits/launch.cuh"
+#include "summary.cuh"
+
+namespace samebits::logprob {
+namespace {
+
+constexpr int kMaxThreads = 512;
+constexpr int kRowThreads = 256;
+constexpr float kMinTemperature = 1e-30f, kMaxTemperature = 1e30f;
+
+struct RowStatus {
+  bool live;  // neither masked nor wholly ignored
+  bool bad;   // has a target or temperature that makes it NaN
+};
+
+// Called by whole warps.
+__device__ __forceinline__ RowStatus row_status(const Targets& targets, const RowOptions& options,
+                                                int64_t row, int vocab_size, float temperature) {
+  bool scored = targets.per_row == 0;
+  bool bad = !(temperature >= kMinTemperature && temperature <= kMaxTemperature);
+  for (int64_t k = threadIdx.x % kWarp; k < targets.per_row; k += kWarp) {
+    const int64_t id = target_id(targets, row, k);
+    if (id != targets.ignore_index) scored = true, bad |= id < 0 || id >= vocab_size;
+  }
+  const bool unmasked = options.mask == nullptr || options.mask[row];
+  return {__any_sync(kAllLanes, scored) && unmasked, __any_sync(kAllLanes, bad) != 0};
+}
+
+// The largest value, or NaN if there is one. Narrow types compare two at a time.
+template <typename T, bool Capped>
+__device__ __forceinline__ float largest_of(const Packed<T, kGroup>& raw, const float (&z)[kGroup]) {
+  if constexpr (Capped || std::is_same_v<T, float>) {
+    float largest = z[0];
+#pragma unroll
+    for (float value : z) largest = max_nan(largest, value);
+    return largest;
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    Pair largest = reinterpret_cast<const Pair&>(raw.words[0]);
+#pragma unroll
+    for (int w = 1; w < kGroup / 2; ++w) {
+      largest = __hmax2_nan(largest, reinterpret_cast<const Pair&>(raw.words[w]));
+    }
+    return max_nan(__low2float(largest), __high2float(largest));
+  }
+}
+
+// Gathers every warp's summary in the row's first block, whose first warp returns their merge.
+template <bool Stats>
+__device__ __forceinline__ bool merge_row(Summary<Stats>& summary, float scale, int blocks_per_row) {
+  extern __shared__ int64_t shared[];
+  auto* parts = reinterpret_cast<Summary<Stats>*>(shared);
+  const int warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
+  const int part = blockIdx.x % blocks_per_row * warps + threadIdx.x / kWarp;
+  summary.merge_warp(scale);
+  if (blocks_per_row == 1) {
+    if (lane == 0) parts[part] = summary;
+    __syncthreads();
+  } else {
+#if __CUDA_ARCH__ >= 900
+    const auto cluster = cooperative_groups::this_cluster();
+    cluster.barrier_wait();  // the first block has started, so its shared memory exists
+    if (lane == 0) cluster.map_shared_rank(parts, 0)[part] = summary;
+    cluster.sync();
+#endif
+  }
+  if (part != 0) return false;
+  summary = lane < blocks_per_row * warps ? parts[lane] : Summary<Stats>::empty();
+  for (int i = lane + kWarp; i < blocks_per_row * warps; i += kWarp) summary.merge(parts[i]);
+  summary.merge_warp(scale);
+  return true;
+}
+
+__device__ __forceinline__ RowState filled_state(float value) {
+  return {value, value, value, value, value};
+}
+
+// Grid: rows x blocks_per_row, a cluster a row. Threads take the row's groups in turn.
+template <typename T, bool Stats, bool Capped>
+__global__ void __launch_bounds__(kMaxThreads, Stats || Capped || sizeof(T) == 4 ? 1 : 2)
+    score_kernel(Logits logits, Targets targets, RowOptions options, Scores out,
+                 int blocks_per_row, int prefetch) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks_per_row > 1) cooperative_groups::this_cluster().barrier_arrive();
+#endif
+  const int64_t row = blockIdx.x / blocks_per_row;
+  const T* start = row_start<const T>(logits.rows, row);
+  const int stride = blocks_per_row * blockDim.x * kGroup;
+  int column = (blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x) * kGroup;
+  // The first logits travel to L2 while the row's targets arrive.
+  if (column < logits.vocab_size) prefetch_to_l2(start + column);
+  const float temperature = options.temperatures ? options.temperatures[row] : options.temperature;
+  const RowStatus status = row_status(targets, options, row, logits.vocab_size, temperature);
+  const float scale = float(kLog2e) / (status.bad ? 1.0f : temperature);
+  const SoftCap<Capped> cap(logits.cap);
+
+  auto summary = Summary<Stats>::empty();
+  for (const int end = status.live && !status.bad ? logits.vocab_size : 0; column < end;
+       column += stride) {
+    Packed<T, kGroup> raw;
+    raw.load_window(start, column, end, masked_logit<T>());
+    if (prefetch && column + prefetch * stride < end) prefetch_to_l2(start + column + prefetch * stride);
+    float z[kGroup];
+    raw.to_floats(z);
+#pragma unroll
+    for (float& value : z) value = cap(value);
+    summary.add_group(z, largest_of<T, Capped>(raw, z), scale);
+  }
+  if (!merge_row(summary, scale, blocks_per_row)) return;
+
+  const bool usable = status.live && !status.bad && fabsf(summary.largest) < CUDART_INF_F;
+  const RowState state = usable ? summary.finish(scale, temperature)
+                                : filled_state(status.live ? CUDART_NAN_F : 0.0f);
+  if (threadIdx.x == 0) {
+    out.state[row] = state;
+    if constexpr (Stats) {
+      const bool all_masked = status.live && !status.bad && summary.largest == -CUDART_INF_F;
+      out.entropy[row] = state.entropy;
+      out.sum_p_squared[row] = state.sum_p_squared;
+      out.logsumexp[row] = all_masked
+                               ? -CUDART_INF_F
+                               : fmaf(state.largest, state.inverse_temperature, state.log_sum);
+    }
+  }
+  for (int64_t k = threadIdx.x; k < targets.per_row; k += kWarp) {
+    const int64_t id = target_id(targets, row, k);
+    const bool scored = status.live && id != targets.ignore_index;
+    const float z = scored && usable ? cap(static_cast<float>(start[id])) : 0.0f;
+    out.logprob[row * targets.per_row + k] = scored ? log_probability(z, state) : 0.0f;
+  }
+}
+
+// Grid: rows x tiles. A block writes one tile of log_softmax.
+template <typename T, bool Capped>
+__global__ void __launch_bounds__(kRowThreads)
+    whole_rows_kernel(Logits logits, Scores out, int tiles_per_row) {
+  const Tile<float> tile(tiles_per_row);
+  const RowState state = out.state[tile.row];
+  const T* source = row_start<const T>(logits.rows, tile.row);
+  float* target = out.logprob + tile.row * logits.rows.width;
+  const SoftCap<Capped> cap(logits.cap);
+  const bool live = state.inverse_temperature != 0.0f;
+#pragma unroll
+  for (int v = 0; v < kTileVectors; ++v) {
+    const int column = tile.column(v, misalignment(target));
+    float values[kPerVector<float>];
+#pragma unroll
+    for (int i = 0; i < kPerVector<float>; ++i) {
+      const bool inside = live && column + i >= 0 && column + i < logits.vocab_size;
+      const float z = cap(inside ? static_cast<float>(__ldg(source + column + i)) : -CUDART_INF_F);
+      values[i] = live ? log_probability(z, state) : 0.0f;
+    }
+    Packed<float, kPerVector<float>> result;
+    result.from_floats(values);
+    result.store_window(target, column, static_cast<int>(logits.rows.width));
+  }
+}
+
+}  // namespace
+
+void score(const Logits& logits, const Targets& targets, const RowOptions& options,
+           const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream) {
+  const int64_t rows = logits.rows.count;
+  with_float_type(logits.rows.dtype, [&](auto element) {
+    using T = decltype(element);
+    with_flag(logits.cap != 0.0f, [&](auto capped) {
+      constexpr bool kCapped = decltype(capped)::value;
+      with_flag(out.entropy != nullptr, [&](auto stats) {
+        constexpr bool kStats = decltype(stats)::value;
+        const int parts = shape.blocks_per_row * shape.threads / kWarp;
+        const Grid grid{rows * shape.blocks_per_row, shape.threads,
+                        parts * static_cast<int>(sizeof(Summary<kStats>)), shape.blocks_per_row};
+        launch(score_kernel<T, kStats, kCapped>, grid, stream, logits, targets, options, out,
+               shape.blocks_per_row, shape.prefetch);
+      });
+      if (whole_rows) {
+        const int tiles = Tile<float>::per_row(logits.rows.width, kRowThreads);
+        launch(whole_rows_kernel<T, kCapped>, {rows * tiles, kRowThreads}, stream, logits, out,
+               tiles);
+      }
+    });
+  });
+}
+
+}  // namespace samebits::logprob

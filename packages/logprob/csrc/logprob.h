@@ -1,0 +1,54 @@
+// The launchers and their arguments. Optional tensors are null pointers.
+#pragma once
+
+#include "samebits/types.h"
+
+namespace samebits::logprob {
+
+struct Logits {
+  Rows rows;
+  int vocab_size;
+  float cap;  // 0 for none
+};
+
+struct Targets {
+  const void* ids;
+  bool is_int64;
+  int64_t per_row;
+  int64_t ignore_index;
+};
+
+struct RowOptions {
+  const bool* mask;
+  const float* temperatures;
+  float temperature;
+};
+
+// All that backward needs of a row. A skipped row is all 0, and a bad one all NaN.
+struct RowState {
+  float largest, log_sum, inverse_temperature, entropy, sum_p_squared;
+};
+
+struct Scores {
+  float *logprob, *entropy, *logsumexp, *sum_p_squared;
+  RowState* state;
+};
+
+struct LaunchShape {
+  int threads, blocks_per_row, prefetch;
+};
+
+struct Upstream {
+  const float *logprob, *entropy, *logsumexp, *sum_p_squared;
+  Rows dense;         // replaces `logprob` for log_softmax
+  float* dense_sums;  // scratch, one a row
+};
+
+// With `whole_rows`, `out.logprob` gets log_softmax in place of the targets' values.
+void score(const Logits& logits, const Targets& targets, const RowOptions& options,
+           const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream);
+
+void score_backward(const Logits& logits, const Targets& targets, const RowState* state,
+                    const Upstream& upstream, const Rows& grad, int threads, Stream stream);
+
+}  // namespace samebits::logprob

@@ -1,0 +1,78 @@
+"""What every backend implements: `score(call, out)` and `score_backward(call, out)`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A row's state is all that backward needs: its largest logit, the log of the sum relative to that
+# logit, 1 / temperature (0 for a skipped row, NaN for a bad one), its entropy and its sum of p^2.
+STATE_WIDTH = 5
+
+
+class Score(NamedTuple):
+    """Tensors other than the logits are contiguous, and the per-row ones have shape `[...]`."""
+
+    logits: Tensor
+    targets: Tensor | None  # int32 or int64, `[...]` or `[..., K]`; None asks for whole rows
+    mask: Tensor | None
+    temperatures: Tensor | None  # float32; replaces `temperature`
+    temperature: float
+    softcap: float | None
+    vocab_size: int
+    ignore_index: int
+    with_stats: bool
+    validate: bool
+    inplace_backward: bool
+
+
+class Scores(NamedTuple):
+    logprob: Tensor
+    entropy: Tensor | None
+    logsumexp: Tensor | None
+    sum_p_squared: Tensor | None
+    state: Tensor
+
+
+class ScoreGrad(NamedTuple):
+    """The upstream gradients are contiguous, except that of whole rows."""
+
+    logits: Tensor
+    targets: Tensor | None
+    state: Tensor
+    grad_logprob: Tensor | None
+    grad_entropy: Tensor | None
+    grad_logsumexp: Tensor | None
+    grad_sum_p_squared: Tensor | None
+    softcap: float | None
+    vocab_size: int
+    ignore_index: int
+    overwrite: bool
+
+
+class LogitsGrad(NamedTuple):
+    logits: Tensor
+
+
+def targets_per_row(call: Score | ScoreGrad) -> int:
+    if call.targets is None:
+        return 0
+    return call.targets.shape[-1] if call.targets.ndim == call.logits.ndim else 1
+
+
+def allocate_scores(call: Score) -> Scores:
+    logits = call.logits
+    rows = logits.shape[:-1]
+    scored = logits if call.targets is None else call.targets
+    logprob = torch.empty_like(scored, dtype=torch.float32, memory_format=torch.contiguous_format)
+    state = logprob.new_empty((rows.numel(), STATE_WIDTH))
+    if not call.with_stats:
+        return Scores(logprob, None, None, None, state)
+    entropy, logsumexp, sum_p_squared = (logprob.new_empty(rows) for _ in range(3))
+    return Scores(logprob, entropy, logsumexp, sum_p_squared, state)
+
+
+def allocate_logits_grad(call: ScoreGrad) -> LogitsGrad:
+    if call.overwrite:
+        return LogitsGrad(call.logits.detach())
+    return LogitsGrad(torch.empty_like(call.logits, memory_format=torch.contiguous_format))

@@ -1,0 +1,70 @@
+"""The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
+
+import importlib
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from samebits.core.cuda import multiprocessors, pointer, rows_struct, stream_struct
+from samebits.core.layout import as_rows
+from samebits.logprob.calls import LogitsGrad, Score, ScoreGrad, Scores, targets_per_row
+from samebits.logprob.contract import GROUP
+
+_C = importlib.import_module("samebits.logprob._C")
+
+_MAX_CLUSTER = 8
+TUNE = [1, 4, 256]
+
+
+@lru_cache(maxsize=1024)
+def launch_shape(rows: int, vocab_size: int, device_index: int) -> tuple[int, int]:
+    """(threads a block, blocks a row). No bit depends on them."""
+    warps = -(-vocab_size // (32 * GROUP))
+    if rows >= 4 * multiprocessors(device_index):
+        return 32 * min(8, -(-warps // 4)), 1
+    # Blocks of a row merge through a cluster's shared memory, which came with Hopper.
+    most = _MAX_CLUSTER if torch.cuda.get_device_capability(device_index) >= (9, 0) else 1
+    blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
+    return 32 * min(16, -(-warps // blocks)), blocks
+
+
+def score(call: Score, out: Scores) -> None:
+    if call.logits.numel() == 0:
+        return
+    logits = as_rows(call.logits)
+    stream = stream_struct(call.logits)
+    _C.score(
+        (rows_struct(logits), call.vocab_size, call.softcap or 0.0),
+        _targets_struct(call, call.targets),
+        (pointer(call.mask), pointer(call.temperatures), call.temperature),
+        tuple(map(pointer, out)),
+        call.targets is None,
+        (*launch_shape(logits.rows, call.vocab_size, stream[0]), TUNE[0]),
+        stream,
+    )
+
+
+def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
+    if call.logits.numel() == 0:
+        return
+    logits, upstream = as_rows(call.logits), call.grad_logprob
+    dense, dense_sums = None, None
+    if call.targets is None and upstream is not None:
+        dense, dense_sums = as_rows(upstream), call.state.new_empty(logits.rows)
+    of_stats = (call.grad_entropy, call.grad_logsumexp, call.grad_sum_p_squared)
+    _C.score_backward(
+        (rows_struct(logits), call.vocab_size, call.softcap or 0.0),
+        _targets_struct(call, None if upstream is None else call.targets),
+        pointer(call.state),
+        (*map(pointer, (upstream, *of_stats)), rows_struct(dense), pointer(dense_sums)),
+        rows_struct(as_rows(out.logits)),
+        TUNE[2],
+        stream_struct(call.logits),
+    )
+
+
+def _targets_struct(call: Score | ScoreGrad, targets: Tensor | None) -> tuple[int, ...]:
+    if targets is None:
+        return 0, False, 0, call.ignore_index
+    return targets.data_ptr(), targets.itemsize == 8, targets_per_row(call), call.ignore_index

@@ -1,0 +1,69 @@
+"""The gradient of the logits, recomputed from each row's state."""
+
+import torch
+from torch import Tensor
+
+from samebits.core.layout import row_batches
+from samebits.core.numerics import LN2, LOG2E, f32
+from samebits.core.numerics.reference import exp2_bounded, fma, tree_sum
+from samebits.logprob.calls import LogitsGrad, ScoreGrad, targets_per_row
+from samebits.logprob.contract import GRADIENT_LANES, UNDERFLOW
+from samebits.logprob.reference.elements import capped, inverse, log_probability
+
+
+def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
+    if len(call.state) == 0:
+        return
+    padding = call.logits.shape[-1] - call.vocab_size
+    for rows, index in row_batches(call.logits):
+        z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
+        state = call.state[rows]
+        inverse_temperature = state[:, 2, None]
+        direct, direct_sum = _direct_gradient(call, z, rows, index)
+        constant, per_log2, per_p = _coefficients(call, rows, direct_sum)
+
+        log2_p = (log_probability(z, state) * f32(LOG2E)).fmax(z.new_full((), UNDERFLOW))
+        p = exp2_bounded(log2_p)
+        grad = fma(p, fma(per_p, p, fma(per_log2, log2_p, constant)), direct * inverse_temperature)
+        if call.softcap is not None:
+            tanh = z * inverse(call.softcap)
+            grad = grad * fma(-tanh, tanh, 1.0).fmax(z.new_zeros(()))
+        grad = torch.where(inverse_temperature == 0, 0.0, grad).to(out.logits.dtype)
+        out.logits[None][index] = torch.nn.functional.pad(grad, (0, padding))
+
+
+def _direct_gradient(
+    call: ScoreGrad, z: Tensor, rows: slice, index: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor]:
+    """The upstream gradient that lands on each column, and each row's sum of it."""
+    direct = torch.zeros_like(z)
+    total = z.new_zeros(len(z), 1)
+    if call.grad_logprob is None:
+        return direct, total
+    if call.targets is None:
+        direct += call.grad_logprob[None][index][:, : call.vocab_size]
+        lanes = z.new_zeros(len(z), GRADIENT_LANES)
+        for part in direct.split(GRADIENT_LANES, 1):
+            lanes[:, : part.shape[1]] += part
+        return direct, tree_sum(lanes)[:, None]
+
+    shape = (len(call.state), targets_per_row(call))
+    targets = call.targets.view(shape)[rows].long()
+    grads = torch.where(targets != call.ignore_index, call.grad_logprob.view(shape)[rows], 0.0)
+    for k in range(shape[1]):
+        column, grad = targets[:, k, None].clamp(0, call.vocab_size - 1), grads[:, k, None]
+        direct.scatter_(1, column, direct.gather(1, column) + grad)
+        total += grad
+    return direct, total
+
+
+def _coefficients(call: ScoreGrad, rows: slice, direct_sum: Tensor) -> tuple[Tensor, ...]:
+    """The gradient is `direct + p * (constant + per_log2 * log2(p) + per_p * p)`."""
+    inverse_temperature, entropy, sum_p_squared = call.state[rows, 2:, None].unbind(1)
+    of_entropy, of_logsumexp, of_squares = (
+        torch.zeros_like(direct_sum) if grad is None else grad.view(-1, 1)[rows]
+        for grad in (call.grad_entropy, call.grad_logsumexp, call.grad_sum_p_squared)
+    )
+    per_p = of_squares * 2.0
+    constant = of_logsumexp - direct_sum - of_entropy * entropy - per_p * sum_p_squared
+    return tuple(term * inverse_temperature for term in (constant, of_entropy * -f32(LN2), per_p))
