@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import triton
 
-from samebits.core.availability import why_no_extension
+from samebits.core.availability import has_backend, why_no_extension
 from samebits.core.suite import Benchmark, Suite, installed_suites, tensors_of
 from samebits.core.testing.offline import compiling_only
 from samebits.core.triton import Kernel
@@ -114,6 +114,8 @@ def main() -> int:
     failed = False
     for suite in installed_suites(arguments.operators):
         for backend, audit in (("cuda", audit_cuda), ("triton", audit_triton)):
+            if not has_backend(suite.operator.package, backend):
+                continue
             kernels = list(audit(suite))
             faulty = [kernel for kernel in kernels if kernel.faults]
             most = max(kernel.registers for kernel in kernels)

@@ -1,6 +1,7 @@
 """Whether a backend can run on a device, by hardware and build alone."""
 
 import importlib
+import importlib.util
 import os
 import shutil
 
@@ -13,10 +14,16 @@ def why_unavailable(package: str, backend: str, device: torch.device) -> str | N
     """What keeps `package`'s backend from running on `device`, or None."""
     if backend == "reference":
         return None
+    if not has_backend(package, backend):
+        return "this operator has no such backend"
     if backend == "triton":
         interpreted = device.type == "cpu" and interpreting()
         return (None if interpreted else _wrong_device(device)) or _missing_triton(device)
     return _wrong_device(device) or _missing_extension(package, device)
+
+
+def has_backend(package: str, backend: str) -> bool:
+    return importlib.util.find_spec(f"{package}.{backend}") is not None
 
 
 def interpreting() -> bool:
@@ -25,6 +32,8 @@ def interpreting() -> bool:
 
 
 def why_no_extension(package: str) -> str | None:
+    if not has_backend(package, "cuda"):
+        return None
     try:
         importlib.import_module(f"{package}._C")
     except ModuleNotFoundError:

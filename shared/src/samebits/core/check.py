@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samebits.core.settings import trace, use_backend
 from samebits.core.suite import Bound, Case, Inputs, Results, Suite, tensors_of, upstream_gradients
-from samebits.core.testing import assert_batch_invariant, fingerprint
+from samebits.core.testing import assert_batch_invariant, assert_same_bits, fingerprint
 
 DIRECTIONS = ("forward", "backward")
 
@@ -20,7 +20,7 @@ DIRECTIONS = ("forward", "backward")
 @dataclass(frozen=True)
 class Finding:
     case: str
-    test: str  # "run", "accuracy", "invariance" or "golden"
+    test: str  # "run", "accuracy", "invariance", "split" or "golden"
     direction: str  # "forward", "backward" or "both"
     passed: bool
     detail: str = ""
@@ -94,6 +94,10 @@ def _check_case(report: Report, suite: Suite, case: Case, device: torch.device) 
         with _recording_failure(report, case, "invariance"):
             _assert_invariant(case, inputs)
             report.findings.append(Finding(case.name, "invariance", "both", True))
+    if case.same_as is not None:
+        with _recording_failure(report, case, "split"):
+            assert_same_bits(results.outputs, tensors_of(case.same_as(**case.inputs_on(device))))
+            report.findings.append(Finding(case.name, "split", "forward", True))
 
 
 def _accuracy(case: Case, results: Results) -> Iterator[Finding]:

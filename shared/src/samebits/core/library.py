@@ -50,10 +50,14 @@ def register(
     *,
     run: Callable[[Any, str | None], Any],
     allocate: Callable[[Any], Any],
+    mutates: tuple[str, ...],
     autograd: tuple[Callable[..., None], Callable[..., Any]] | None,
 ) -> Callable[..., Any]:
     """Defines `torch.ops.samebits.<name>(*call, backend)`, which returns the outputs' fields."""
-    fields = [f"{_schema_type(hint)} {field}" for field, hint in get_type_hints(call_type).items()]
+    types = {field: _schema_type(hint) for field, hint in get_type_hints(call_type).items()}
+    for at, field in enumerate(mutates):
+        types[field] = types[field].replace("Tensor", f"Tensor(a{at}!)")
+    fields = [f"{kind} {field}" for field, kind in types.items()]
     outputs = len(out_type._fields)
     schema = f"({', '.join(fields)}, str? backend) -> ({', '.join(['Tensor'] * outputs)})"
 
@@ -63,7 +67,9 @@ def register(
     def real(*arguments: Any) -> Any:
         return returned(run(call_type(*arguments[:-1]), arguments[-1]))
 
-    definition = torch.library.custom_op(f"samebits::{name}", real, mutates_args=(), schema=schema)
+    definition = torch.library.custom_op(
+        f"samebits::{name}", real, mutates_args=mutates, schema=schema
+    )
     definition.register_fake(lambda *arguments: returned(allocate(call_type(*arguments[:-1]))))
     if autograd is not None:
         save, differentiate = autograd

@@ -33,6 +33,7 @@ class Step(Generic[Call, Out]):
     allocate: Callable[[Call], Out]
     # Checks that read tensors' values go here, where they also run in a compiled program.
     check_values: Callable[[Call], None] | None = None
+    mutates: tuple[str, ...] = ()  # fields of the call that it writes; such a step has no Gradient
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Op(Generic[Call, Out]):
             self.out_type,
             run=lambda call, named: self._execute(call, self._choose(call, named), ()),
             allocate=step.allocate,
+            mutates=step.mutates,
             autograd=(self._save_traced, self._differentiate) if gradient else None,
         )
 

@@ -46,6 +46,7 @@ class Case:
     differentiable: tuple[str, ...] = ()
     batched: tuple[str, ...] = ()  # inputs with the outputs' first dimension; none skips invariance
     oracle: Oracle | None = None
+    same_as: Callable[..., Any] | None = None  # where `run` cuts its work up: the call in one piece
 
     def inputs_on(self, device: torch.device) -> Inputs:
         def moved(name: str, value: Any) -> Any:

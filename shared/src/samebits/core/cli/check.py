@@ -14,8 +14,8 @@ from samebits.core.settings import BACKENDS
 from samebits.core.suite import Suite
 
 _HEADER = (
-    *("operator", "backend", "device", "ran"),
-    *("error forward", "error backward", "invariant", "golden forward", "golden backward"),
+    *("operator", "backend", "device", "ran", "error forward", "error backward"),
+    *("invariant", "split", "golden forward", "golden backward", "fingerprint"),
 )
 
 
@@ -80,7 +80,9 @@ def _print_reports(reports: list[Report], unavailable: list[dict[str, str]]) -> 
             *(report.operator, report.backend, report.device, ", ".join(report.ran) or "nothing"),
             *(_closest_to_bound(report, direction) for direction in DIRECTIONS),
             _tally(report, "invariance", "both"),
+            _tally(report, "split", "forward"),
             *(_tally(report, "golden", direction) for direction in DIRECTIONS),
+            report.fingerprint,
         ]
         for report in reports
     ]
@@ -108,4 +110,4 @@ def _closest_to_bound(report: Report, direction: str) -> str:
 
 def _tally(report: Report, test: str, direction: str) -> str:
     verdicts = [f.passed for f in report.findings if (f.test, f.direction) == (test, direction)]
-    return f"{sum(verdicts)} of {len(verdicts)}" if verdicts else "-"
+    return f"{sum(verdicts)}/{len(verdicts)}" if verdicts else "-"

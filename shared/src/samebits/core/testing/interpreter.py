@@ -1,7 +1,8 @@
 """Makes Triton's interpreter (TRITON_INTERPRET=1) round as a GPU does.
 
-As shipped it doesn't fuse `tl.fma`, truncates to bfloat16, lets `tl.maximum` keep a NaN, and
-ignores the types of scalar arguments. It still can't do arithmetic in bfloat16: upcast first.
+As shipped it doesn't fuse `tl.fma`, truncates to bfloat16, lets `tl.maximum` keep a NaN, ignores
+the types of scalar arguments, and gives `tl.dot` to BLAS, with bfloat16 read as integers. It still
+can't do other arithmetic in bfloat16: upcast first.
 """
 
 from functools import cache
@@ -21,6 +22,7 @@ def install_shim() -> None:
     InterpreterBuilder.create_fma = _fused_multiply_add
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    _sum_dots_in_order()
     _type_comparisons_as_booleans()
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
@@ -32,6 +34,30 @@ def _fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
         raise NotImplementedError("the shim fuses float32 only")
     operands = (torch.from_numpy(np.array(x)) for x in np.broadcast_arrays(a.data, b.data, c.data))
     return TensorHandle(fma(*operands).numpy(), tl.float32)
+
+
+def _sum_dots_in_order() -> None:
+    """k ascends into one float32 accumulator, so no element depends on the tile around it.
+
+    Tensor cores have that property too, but round differently: these are not a GPU's bits.
+    """
+    create_dot = InterpreterBuilder.create_dot
+
+    def widened(operand: Any) -> Any:
+        if operand.dtype.scalar == tl.bfloat16:
+            return (operand.data.astype(np.uint32) << 16).view(np.float32)
+        return operand.data.astype(np.float32)
+
+    def ordered_dot(self: Any, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
+        if accumulator.data.dtype != np.float32 or a.dtype.scalar.primitive_bitwidth < 16:
+            return create_dot(self, a, b, accumulator, *options)
+        left, right = widened(a), np.ascontiguousarray(widened(b))
+        total = accumulator.data.copy()
+        for k in range(left.shape[-1]):
+            total += left[..., :, k, None] * right[..., None, k, :]
+        return TensorHandle(total, tl.float32)
+
+    InterpreterBuilder.create_dot = ordered_dot
 
 
 def _type_comparisons_as_booleans() -> None:
