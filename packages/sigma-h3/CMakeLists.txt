@@ -1,0 +1,3 @@
+cmake_minimum_required(VERSION 3.25)
+project(sigma_h3 LANGUAGES NONE)
+include(include/extension.cmake)

@@ -1,0 +1,20 @@
+"""MiniMax-H3's sigma schedule and sampling steps, with the same bits on every machine."""
+
+from samebits.sigma_h3.ops import SdeStep, scale_noise, sde_step, step
+from samebits.sigma_h3.schedules import (
+    SigmaSchedule,
+    schedule_from_sigmas,
+    sigma_schedule,
+    sigma_schedules,
+)
+
+__all__ = [
+    "SdeStep",
+    "SigmaSchedule",
+    "scale_noise",
+    "schedule_from_sigmas",
+    "sde_step",
+    "sigma_schedule",
+    "sigma_schedules",
+    "step",
+]

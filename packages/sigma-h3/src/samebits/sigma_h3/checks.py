@@ -1,0 +1,113 @@
+"""Checks the steps' arguments, and brings them into the form that backends take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
+from samebits.sigma_h3.calls import Transition, Update
+from samebits.sigma_h3.reference.coefficients import gaussian_of, interval_of
+from samebits.sigma_h3.schedules import SigmaSchedule
+
+# Within these bounds, the square of a noise level is a normal float32 number.
+_MIN_NOISE_LEVEL, _MAX_NOISE_LEVEL = 1e-18, 1e18
+
+
+def check_like_sample(name: str, value: Any, sample: Tensor) -> None:
+    check_tensor(name, value, FLOATS, sample.device)
+    if value.shape != sample.shape:
+        raise ValueError(
+            f"{name} must have the sample's shape {list(sample.shape)}, got {list(value.shape)}"
+        )
+
+
+def checked_position(
+    schedule: Any, index: Any, sample: Tensor
+) -> tuple[Tensor, Tensor | None, int]:
+    """A call's `sigmas`, `indices` and `index`."""
+    if not isinstance(schedule, SigmaSchedule):
+        raise TypeError(f"schedule must be a SigmaSchedule, got {type(schedule).__name__}")
+    sigmas = schedule.sigmas
+    check_tensor("schedule.sigmas", sigmas, (torch.float32,), sample.device)
+    _check_constant("schedule.sigmas", sigmas)
+    if sigmas.ndim != 1 or sigmas.shape[0] < 2:
+        raise ValueError(f"schedule.sigmas must be [M] with M >= 2, got {list(sigmas.shape)}")
+    if not isinstance(index, Tensor):
+        return sigmas.contiguous(), None, check_integer("index", index, 0, sigmas.shape[0] - 2)
+    check_tensor("index", index, INTEGERS, sample.device)
+    if index.ndim and index.shape != sample.shape[:1]:
+        raise ValueError(
+            f"index must be one number or have one a sample, {list(sample.shape[:1])}; "
+            f"got {list(index.shape)}"
+        )
+    return sigmas.contiguous(), (index if index.itemsize >= 4 else index.int()).contiguous(), 0
+
+
+def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
+    """Float32, with the sample's leading dimensions as far as the timestep varies."""
+    check_tensor("timestep", timestep, (*FLOATS, torch.float64))
+    _check_constant("timestep", timestep)
+    if timestep.ndim == 0 and timestep.is_cpu:  # as in PyTorch, it goes with any device
+        timestep = timestep.float().to(sample.device, non_blocking=sample.is_cuda)
+    check_tensor("timestep", timestep, (timestep.dtype,), sample.device)
+    shape = tuple(timestep.shape)
+    sizes = zip(shape, sample.shape, strict=False)
+    if len(shape) > sample.ndim or any(have != 1 and have != want for have, want in sizes):
+        raise ValueError(
+            f"timestep must match the leading dimensions of sample {list(sample.shape)}, where any "
+            f"size may be 1; got {list(shape)}"
+        )
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return timestep.float().reshape(shape).expand(sample.shape[: len(shape)]).contiguous()
+
+
+def checked_noise_level(noise_level: Any) -> float:
+    if not isinstance(noise_level, bool | Tensor) and noise_level == 0:
+        raise ValueError("noise_level is 0, and a step with no noise has no log-prob: use `step`")
+    return check_number("noise_level", noise_level, _MIN_NOISE_LEVEL, _MAX_NOISE_LEVEL)
+
+
+def check_update_values(call: Update) -> None:
+    """Reads tensors, so on a GPU it waits, and runs only on request."""
+    if not (call.validate or call.sample.is_cpu):
+        return
+    _check_indices(call)
+    if (times := call.timesteps) is not None and len(bad := times[~((times >= 0) & (times <= 1))]):
+        raise ValueError(f"timestep must be between 0 and 1, got {bad[0].item()}")
+
+
+def check_transition_values(call: Transition) -> None:
+    """As `check_update_values`."""
+    if not (call.validate or call.sample.is_cpu):
+        return
+    _check_indices(call)
+    bad = gaussian_of(call).std.isnan()
+    if not bad.any():
+        return
+    index, sigma, next_sigma = (values[bad][0].item() for values in interval_of(call))
+    if not next_sigma < sigma:
+        cause = "sigma doesn't fall (d >= 0)"
+    elif next_sigma < 0:
+        cause = "sigma falls below 0"
+    elif call.kind == "flow_grpo" and (next_sigma if index == 0 else sigma) >= 1:
+        cause = "flow_grpo's noise is unbounded from sigma 1 up"
+    else:
+        cause = f"at noise_level {call.noise_level} its variance is 0 or infinite in float32"
+    raise ValueError(
+        f"the step at index {index}, from sigma {sigma} to {next_sigma}, has no log-prob: {cause}"
+    )
+
+
+def _check_indices(call: Update | Transition) -> None:
+    if call.indices is None or call.sigmas is None:
+        return
+    last = len(call.sigmas) - 2
+    if len(bad := call.indices[(call.indices < 0) | (call.indices > last)]):
+        raise ValueError(f"index must be between 0 and {last}, got {bad[0].item()}")
+
+
+def _check_constant(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, and none is computed for it: detach it")

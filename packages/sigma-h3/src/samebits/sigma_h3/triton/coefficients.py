@@ -1,0 +1,79 @@
+"""The few numbers that a sample's step needs: the twin of reference/coefficients.py."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from samebits.core.numerics.triton import INF, nan
+from samebits.sigma_h3 import contract
+from samebits.sigma_h3.batch import is_per_sample
+from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
+
+_NEARLY_ONE = tl.constexpr(contract.NEARLY_ONE)
+
+
+def interval_arguments(call: Update | UpdateGrad | Transition | TransitionGrad) -> dict[str, Any]:
+    return {
+        "sigmas": call.sigmas,
+        "steps": 0 if call.sigmas is None else call.sigmas.numel() - 1,
+        "indices": call.indices,
+        "index": call.index,
+        "stride": int(is_per_sample(call.indices)),
+    }
+
+
+@triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return values.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def interval_of(
+    sigmas: tl.tensor, steps: tl.tensor, indices: tl.tensor, index: tl.tensor, at: tl.tensor
+) -> tl.tuple:
+    """Whether the step is the first, its sigma and the next."""
+    if indices is not None:
+        index = tl.load(indices + at).to(tl.int64)
+    valid = (index >= 0) & (index < steps)
+    sigma = tl.load(sigmas + index, mask=valid, other=nan())
+    return index == 0, sigma, tl.load(sigmas + index + 1, mask=valid, other=nan())
+
+
+@triton.jit
+def step_weights(interval: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    _, sigma, next_sigma = interval
+    if FORM == "velocity":
+        reach, a, b = sigma - next_sigma, sigma * 0.0 + 1.0, tl.zeros_like(sigma)
+    elif FORM == "stochastic":
+        reach, a, b = sigma, 1.0 - next_sigma, next_sigma
+    else:
+        reach, a = rounded(1.0 - rounded(1.0 - sigma, DTYPE), DTYPE), tl.div_rn(next_sigma, sigma)
+        b = 1.0 - a
+    return reach, a, b
+
+
+@triton.jit
+def noising_weights(
+    timesteps: tl.tensor, a: tl.tensor, b: tl.tensor, at: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tuple:
+    if timesteps is not None:
+        t = tl.load(timesteps + at)
+        a = rounded(tl.where((t >= 0) & (t <= 1), t, nan()), DTYPE)
+        b = rounded(1.0 - a, DTYPE)
+    return tl.zeros_like(a), a, b
+
+
+@triton.jit
+def gaussian_of(interval: tl.tuple, noise_level: tl.tensor, is_flow: tl.tensor) -> tl.tuple:
+    """The mean's factors on the sample and the velocity, and the deviation."""
+    is_first, sigma, next_sigma = interval
+    h, clean = sigma - next_sigma, 1.0 - sigma
+    of_flow = tl.where(is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, clean)
+    k = tl.div_rn(noise_level * noise_level, tl.where(is_flow != 0, of_flow, sigma))
+    variance = k * sigma * h
+    of_sample, of_velocity = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * clean)
+    finite = tl.abs(of_sample) + tl.abs(of_velocity) + variance < INF
+    valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
+    std = tl.where(valid, tl.sqrt_rn(variance), nan())
+    return tl.where(valid, of_sample, nan()), tl.where(valid, of_velocity, nan()), std

@@ -1,0 +1,156 @@
+"""`sde_step`: one pass over the tiles, then a small one over their sums."""
+
+from typing import Any
+
+import triton.language as tl
+
+from samebits.core.numerics.triton import log, tree_sum
+from samebits.core.triton import Kernel, RowsArgument
+from samebits.sigma_h3 import contract
+from samebits.sigma_h3.batch import as_batch
+from samebits.sigma_h3.calls import Scored, Transition, TransitionGrad, TransitionGrads
+from samebits.sigma_h3.triton.coefficients import (
+    gaussian_of,
+    interval_arguments,
+    interval_of,
+    rounded,
+)
+from samebits.sigma_h3.triton.tiles import QUAD, TILE, batch_arguments, load, store, this_tile
+
+_LANES = tl.constexpr(contract.LANES)
+_HALF_LOG_TWO_PI = tl.constexpr(contract.HALF_LOG_TWO_PI)
+
+
+def transition(call: Transition, out: Scored) -> None:
+    if call.sample.numel() == 0:
+        return
+    given = call.next_sample if call.noise is None else call.noise
+    batch = as_batch(call.sample.shape, 1, (call.sample, call.velocity, given))
+    shared = _sde_arguments(call) | {"tile_sums": out.mean.new_empty(batch.tiles)}
+    inputs = batch_arguments(batch, "sample", "velocity", "given")
+    _transition((batch.tiles,), **inputs, **shared, drawn=out.drawn, means=out.mean)
+    _logprob((batch.samples,), **shared, size=batch.size, logprob=out.logprob, stds=out.std)
+
+
+def transition_backward(call: TransitionGrad, out: TransitionGrads) -> None:
+    if call.mean.numel() == 0:
+        return
+    residual = (None, None) if call.grad_logprob is None else (call.scored, call.mean)
+    batch = as_batch(call.mean.shape, 1, (*residual, call.grad_mean))
+    _transition_backward(
+        (batch.tiles,),
+        **batch_arguments(batch, "scored", "mean", "grad_mean"),
+        **_sde_arguments(call),
+        **out._asdict(),
+        grad_logprob=call.grad_logprob,
+    )
+
+
+def _sde_arguments(call: Transition | TransitionGrad) -> dict[str, Any]:
+    is_flow = int(call.kind == "flow_grpo")
+    return interval_arguments(call) | {"noise_level": call.noise_level, "is_flow": is_flow}
+
+
+@Kernel
+def _transition(
+    sample: RowsArgument,
+    velocity: RowsArgument,
+    given: RowsArgument,
+    drawn: tl.tensor,
+    means: tl.tensor,
+    tile_sums: tl.tensor,
+    size: tl.int64,
+    width: tl.int64,
+    sigmas: tl.tensor,
+    steps: tl.int64,
+    indices: tl.tensor,
+    index: tl.int64,
+    stride: tl.int32,
+    noise_level: tl.float32,
+    is_flow: tl.int32,
+    DENSE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: samples x tiles. A program writes one tile of the mean and next sample, and its sum.
+
+    `given` is the noise, or in a replay the next sample.
+    """
+    tile = this_tile(size, width, ALIGNED)
+    x, v = load(sample, tile, DENSE, ALIGNED), load(velocity, tile, DENSE, ALIGNED)
+    y = load(given, tile, DENSE, ALIGNED)
+    interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
+    of_sample, of_velocity, std = gaussian_of(interval, noise_level, is_flow)
+    mean = of_sample * x + of_velocity * v
+    store(means, tile, mean, ALIGNED)
+    if drawn is not None:
+        y = rounded(mean + std * y, drawn.dtype.element_ty)
+        store(drawn, tile, y, ALIGNED)
+    quads = tree_sum((y - mean) * (y - mean))
+    tl.store(tile_sums + tl.program_id(0) + tl.arange(0, 1), tree_sum(quads[None, :]))
+
+
+@Kernel
+def _logprob(
+    tile_sums: tl.tensor,
+    logprob: tl.tensor,
+    stds: tl.tensor,
+    size: tl.int64,
+    sigmas: tl.tensor,
+    steps: tl.int64,
+    indices: tl.tensor,
+    index: tl.int64,
+    stride: tl.int32,
+    noise_level: tl.float32,
+    is_flow: tl.int32,
+) -> None:
+    """Grid: samples. A program adds one sample's tiles, and writes its log-prob and deviation."""
+    sample, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(size, TILE)
+    interval = interval_of(sigmas, steps, indices, index, sample * stride)
+    _, _, std = gaussian_of(interval, noise_level, is_flow)
+    lanes = tl.zeros((_LANES,), tl.float64)
+    for turn in range(tl.cdiv(tiles, _LANES)):
+        tile = turn * _LANES + tl.arange(0, _LANES)
+        sums = tl.load(tile_sums + sample * tiles + tile, mask=tile < tiles, other=0.0)
+        lanes += sums.to(tl.float64)
+    wide = std.to(tl.float64)
+    misfit = tree_sum(lanes[None, :]) / (2.0 * size.to(tl.float64) * (wide * wide))
+    result = (0.0 - misfit) - (log(wide) + _HALF_LOG_TWO_PI)
+    tl.store(logprob + sample + tl.arange(0, 1), result.to(tl.float32))
+    tl.store(stds + sample, std)
+
+
+@Kernel
+def _transition_backward(
+    scored: RowsArgument,
+    mean: RowsArgument,
+    grad_mean: RowsArgument,
+    grad_logprob: tl.tensor,
+    grad_sample: tl.tensor,
+    grad_velocity: tl.tensor,
+    size: tl.int64,
+    width: tl.int64,
+    sigmas: tl.tensor,
+    steps: tl.int64,
+    indices: tl.tensor,
+    index: tl.int64,
+    stride: tl.int32,
+    noise_level: tl.float32,
+    is_flow: tl.int32,
+    DENSE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: samples x tiles. A program writes one tile of each gradient that is wanted."""
+    tile = this_tile(size, width, ALIGNED)
+    g = tl.zeros((TILE // QUAD, QUAD), tl.float32)
+    direct = g if grad_mean is None else load(grad_mean, tile, DENSE, ALIGNED)
+    if grad_logprob is not None:
+        residual = load(scored, tile, DENSE, ALIGNED) - load(mean, tile, DENSE, ALIGNED)
+    interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
+    of_sample, of_velocity, std = gaussian_of(interval, noise_level, is_flow)
+    if grad_logprob is not None:
+        upstream = tl.load(grad_logprob + tile.sample)
+        pull = tl.div_rn(upstream, size.to(tl.float32) * (std * std))
+        g = tl.where(upstream == 0, g, pull * residual)
+    g += direct
+    store(grad_sample, tile, of_sample * g, ALIGNED)
+    store(grad_velocity, tile, of_velocity * g, ALIGNED)
