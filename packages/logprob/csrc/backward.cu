@@ -66,7 +66,7 @@ __device__ __forceinline__ void add_targets(float (&direct)[N], const Targets& t
 
 // Grid: rows x tiles. A block writes one tile of the logits' gradient.
 template <typename T, bool Capped, bool Dense>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     gradient_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
                     Rows grad, int tiles_per_row) {
   constexpr int N = kPerVector<T>;
@@ -77,11 +77,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   T* target = row_start<T>(grad, row);
   const int skew = misalignment(target);
   const int end = state.inverse_temperature != 0.0f ? logits.vocab_size : 0;
+  const int first = tile.first_column(skew);
 
+  // Nearly every tile lies inside its row and is aligned. Its loads start before anything else.
+  const bool regular =
+      !Dense && first >= 0 && first + tile.width() <= end && misalignment(source) == skew;
   Packed<T, N> raw[kTileVectors];
+  if (regular) {
 #pragma unroll
-  for (int v = 0; v < kTileVectors; ++v) {
-    raw[v].load_window(source, tile.column(v, skew), end, masked_logit<T>());
+    for (int v = 0; v < kTileVectors; ++v) raw[v].load(source + tile.column(v, skew));
   }
 
   float direct_sum = Dense ? upstream.dense_sums[row] : 0.0f;
@@ -91,38 +95,49 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int64_t id = target_id(targets, row, k);
     const float of_target = upstream.logprob[row * targets.per_row + k];
     direct_sum += id != targets.ignore_index ? of_target : 0.0f;
-    holds_target |= id >= tile.first_column(skew) && id < tile.first_column(skew) + tile.width();
+    holds_target |= id >= first && id < first + tile.width();
   }
   const Coefficients coefficients(upstream, state, row, direct_sum);
   const SoftCap<Capped> cap(logits.cap);
+  const auto gradient = [&](float x, float scaled_direct) {
+    const float z = cap(x);
+    return cap.backward(coefficients.gradient(log_probability(z, state), scaled_direct), z);
+  };
 
+  float values[N];
+  if (regular && !holds_target) {
 #pragma unroll
-  for (int v = 0; v < kTileVectors; ++v) {
-    const int column = tile.column(v, skew);
-    float values[N], direct[N] = {};
-    if (Dense || holds_target) {
-      if constexpr (Dense) {
-        Packed<float, N> dense;
-        dense.load_window(row_start<const float>(upstream.dense, row), column, end, 0.0f);
-        dense.to_floats(direct);
-      } else {
-        add_targets(direct, targets, upstream.logprob, row, column);
-      }
+    for (int v = 0; v < kTileVectors; ++v) {
+      raw[v].to_floats(values);
 #pragma unroll
-      for (float& value : direct) value = (0.0f + value) * state.inverse_temperature;
+      for (float& value : values) value = gradient(value, 0.0f);
+      raw[v].from_floats(values);
+      raw[v].store(target + tile.column(v, skew));
     }
-    raw[v].to_floats(values);
+    return;
+  }
+
+#pragma unroll 1
+  for (int v = 0; v < kTileVectors && tile.column(v, skew) < grad.width; ++v) {
+    const int column = tile.column(v, skew);
+    Packed<T, N> vector;
+    vector.load_window(source, column, end, masked_logit<T>());
+    float direct[N] = {};
+    if constexpr (Dense) {
+      Packed<float, N> dense;
+      dense.load_window(row_start<const float>(upstream.dense, row), column, end, 0.0f);
+      dense.to_floats(direct);
+    } else if (holds_target) {
+      add_targets(direct, targets, upstream.logprob, row, column);
+    }
+    vector.to_floats(values);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float z = cap(values[i]);
-      values[i] = cap.backward(coefficients.gradient(log_probability(z, state), direct[i]), z);
+      const float scaled_direct = (0.0f + direct[i]) * state.inverse_temperature;
+      values[i] = column + i < end ? gradient(values[i], scaled_direct) : 0.0f;
     }
-    if (column + N > end) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = column + i < end ? values[i] : 0.0f;
-    }
-    raw[v].from_floats(values);
-    raw[v].store_window(target, column, static_cast<int>(grad.width));
+    vector.from_floats(values);
+    vector.store_window(target, column, static_cast<int>(grad.width));
   }
 }
 

@@ -3,13 +3,13 @@
 // crosses threads until its share of the row is done.
 #include <cooperative_groups.h>
 
+#include "accumulator.cuh"
 #include "samebits/launch.cuh"
-#include "summary.cuh"
 
 namespace samebits::logprob {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 384;
 constexpr int kRowThreads = 256;
 constexpr float kMinTemperature = 1e-30f, kMaxTemperature = 1e30f;
 
@@ -23,6 +23,7 @@ __device__ __forceinline__ RowStatus row_status(const Targets& targets, const Ro
                                                 int64_t row, int vocab_size, float temperature) {
   bool scored = targets.per_row == 0;
   bool bad = !(temperature >= kMinTemperature && temperature <= kMaxTemperature);
+#pragma unroll 1
   for (int64_t k = threadIdx.x % kWarp; k < targets.per_row; k += kWarp) {
     const int64_t id = target_id(targets, row, k);
     if (id != targets.ignore_index) scored = true, bad |= id < 0 || id >= vocab_size;
@@ -31,30 +32,10 @@ __device__ __forceinline__ RowStatus row_status(const Targets& targets, const Ro
   return {__any_sync(kAllLanes, scored) && unmasked, __any_sync(kAllLanes, bad) != 0};
 }
 
-// The largest value, or NaN if there is one. Narrow types compare two at a time.
-template <typename T, bool Capped>
-__device__ __forceinline__ float largest_of(const Packed<T, kGroup>& raw, const float (&z)[kGroup]) {
-  if constexpr (Capped || std::is_same_v<T, float>) {
-    float largest = z[0];
-#pragma unroll
-    for (float value : z) largest = max_nan(largest, value);
-    return largest;
-  } else {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-    Pair largest = reinterpret_cast<const Pair&>(raw.words[0]);
-#pragma unroll
-    for (int w = 1; w < kGroup / 2; ++w) {
-      largest = __hmax2_nan(largest, reinterpret_cast<const Pair&>(raw.words[w]));
-    }
-    return max_nan(__low2float(largest), __high2float(largest));
-  }
-}
-
 // Gathers every warp's summary in the row's first block, whose first warp returns their merge.
 template <bool Stats>
-__device__ __forceinline__ bool merge_row(Summary<Stats>& summary, float scale, int blocks_per_row) {
-  extern __shared__ int64_t shared[];
-  auto* parts = reinterpret_cast<Summary<Stats>*>(shared);
+__device__ __forceinline__ bool merge_row(Summary<Stats>& summary, Summary<Stats>* parts,
+                                          float scale, int blocks_per_row) {
   const int warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
   const int part = blockIdx.x % blocks_per_row * warps + threadIdx.x / kWarp;
   summary.merge_warp(scale);
@@ -82,7 +63,7 @@ __device__ __forceinline__ RowState filled_state(float value) {
 
 // Grid: rows x blocks_per_row, a cluster a row. Threads take the row's groups in turn.
 template <typename T, bool Stats, bool Capped>
-__global__ void __launch_bounds__(kMaxThreads, Stats || Capped || sizeof(T) == 4 ? 1 : 2)
+__global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 4) ? 1 : 2)
     score_kernel(Logits logits, Targets targets, RowOptions options, Scores out,
                  int blocks_per_row, int prefetch) {
 #if __CUDA_ARCH__ >= 900
@@ -99,19 +80,19 @@ __global__ void __launch_bounds__(kMaxThreads, Stats || Capped || sizeof(T) == 4
   const float scale = float(kLog2e) / (status.bad ? 1.0f : temperature);
   const SoftCap<Capped> cap(logits.cap);
 
-  auto summary = Summary<Stats>::empty();
-  for (const int end = status.live && !status.bad ? logits.vocab_size : 0; column < end;
-       column += stride) {
+  extern __shared__ int64_t shared[];  // the threads' rings, then the row's parts
+  Accumulator<Stats> accumulator(shared);
+  const int end = status.live && !status.bad ? logits.vocab_size : 0;
+  const int ahead = prefetch * stride;
+  for (; column < end; column += stride) {
     Packed<T, kGroup> raw;
     raw.load_window(start, column, end, masked_logit<T>());
-    if (prefetch && column + prefetch * stride < end) prefetch_to_l2(start + column + prefetch * stride);
-    float z[kGroup];
-    raw.to_floats(z);
-#pragma unroll
-    for (float& value : z) value = cap(value);
-    summary.add_group(z, largest_of<T, Capped>(raw, z), scale);
+    if (column + ahead < end) prefetch_to_l2(start + column + ahead);
+    accumulator.add(raw, cap, scale);
   }
-  if (!merge_row(summary, scale, blocks_per_row)) return;
+  Summary<Stats> summary = accumulator.summary();
+  auto* parts = reinterpret_cast<Summary<Stats>*>(shared + blockDim.x * accumulator.kBytesPerThread / 8);
+  if (!merge_row(summary, parts, scale, blocks_per_row)) return;
 
   const bool usable = status.live && !status.bad && fabsf(summary.largest) < CUDART_INF_F;
   const RowState state = usable ? summary.finish(scale, temperature)
@@ -127,6 +108,7 @@ __global__ void __launch_bounds__(kMaxThreads, Stats || Capped || sizeof(T) == 4
                                : fmaf(state.largest, state.inverse_temperature, state.log_sum);
     }
   }
+#pragma unroll 1
   for (int64_t k = threadIdx.x; k < targets.per_row; k += kWarp) {
     const int64_t id = target_id(targets, row, k);
     const bool scored = status.live && id != targets.ignore_index;
@@ -173,8 +155,9 @@ void score(const Logits& logits, const Targets& targets, const RowOptions& optio
       with_flag(out.entropy != nullptr, [&](auto stats) {
         constexpr bool kStats = decltype(stats)::value;
         const int parts = shape.blocks_per_row * shape.threads / kWarp;
-        const Grid grid{rows * shape.blocks_per_row, shape.threads,
-                        parts * static_cast<int>(sizeof(Summary<kStats>)), shape.blocks_per_row};
+        const int bytes =
+            shape.threads * Accumulator<kStats>::kBytesPerThread + parts * sizeof(Summary<kStats>);
+        const Grid grid{rows * shape.blocks_per_row, shape.threads, bytes, shape.blocks_per_row};
         launch(score_kernel<T, kStats, kCapped>, grid, stream, logits, targets, options, out,
                shape.blocks_per_row, shape.prefetch);
       });

@@ -10,6 +10,8 @@ constexpr int kGroup = 32;  // logits that share one exponent
 constexpr int kLanes = 8;   // running sums in a group
 constexpr int kBins = 4;    // of 16 exponents each
 
+constexpr int64_t kNoExponent = -(int64_t{1} << 60);
+
 // For a group's base-2 logits y: y - exponent = (z - pivot) * scale + offset.
 struct Anchor {
   int64_t exponent;
@@ -32,7 +34,7 @@ struct Bins {
   int64_t top;
   int64_t sums[kBins][N];
 
-  __device__ static Bins empty() { return {-(int64_t{1} << 60), {}}; }
+  __device__ static Bins empty() { return {kNoExponent, {}}; }
 
   __device__ __forceinline__ void raise(int64_t new_top) {
     const int gap = min(new_top - top, int64_t{kBins});
@@ -43,18 +45,6 @@ struct Bins {
       for (int age = kBins - 1; age >= 0; --age) {
 #pragma unroll
         for (int i = 0; i < N; ++i) sums[age][i] = age > 0 ? sums[age - 1][i] : 0;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void add(int64_t bin, const int64_t (&values)[N]) {
-    if (bin > top) raise(bin);
-    const int distance = min(top - bin, int64_t{kBins});
-#pragma unroll
-    for (int age = 0; age < kBins; ++age) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (age == distance) sums[age][i] += values[i];
       }
     }
   }
@@ -88,19 +78,45 @@ struct Bins {
   }
 };
 
-// A group's sums in fixed point, shifted to their place in a bin.
+// A group's sums in fixed point. Each is then multiplied to its place in a bin.
 struct Terms {
-  int64_t mass, moment, square;
+  int place, whole_mass, whole_moment, whole_square;
 
-  __device__ __forceinline__ Terms(int64_t exponent, float e, float e_d, float e_e) {
-    const int place = exponent & 15, whole_mass = fixed(e);
-    mass = int64_t{whole_mass} << place;
-    moment = (fixed(e_d) + int64_t{place - 15} * whole_mass) * (int64_t{1} << place);
-    square = int64_t{fixed(e_e)} << (2 * place & 15);
+  __device__ __forceinline__ Terms(int64_t exponent, float e, float e_d, float e_e)
+      : place(exponent & 15),
+        whole_mass(fixed(e)),
+        whole_moment(fixed(e_d)),
+        whole_square(fixed(e_e)) {}
+
+  __device__ __forceinline__ int64_t mass() const { return int64_t{whole_mass} * (1 << place); }
+
+  __device__ __forceinline__ int64_t moment() const {
+    return int64_t{whole_moment} * (1 << place) + int64_t{whole_mass} * ((place - 15) * (1 << place));
+  }
+
+  __device__ __forceinline__ int64_t square() const {
+    return int64_t{whole_square} * (1 << (2 * place & 15));
   }
 
   __device__ __forceinline__ static int fixed(float sum) { return __float2int_rn(sum * 0x1p24f); }
 };
+
+// The caller of the Ordinary form knows that the pivot is 0 and that no term underflows.
+template <bool Ordinary>
+__device__ __forceinline__ Terms group_terms(const float (&z)[kGroup], float scale, Anchor anchor) {
+  float mass[kLanes], moment[kLanes], square[kLanes];
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const float d = Ordinary ? fmaf(z[i], scale, anchor.offset)
+                             : fmaxf(fmaf(z[i] - anchor.pivot, scale, anchor.offset), kUnderflow);
+    const float e = exp2_bounded(d);
+    const int lane = i % kLanes;
+    mass[lane] = i < kLanes ? e : mass[lane] + e;
+    moment[lane] = i < kLanes ? e * d : fmaf(e, d, moment[lane]);
+    square[lane] = i < kLanes ? e * e : fmaf(e, e, square[lane]);
+  }
+  return {anchor.exponent, tree_sum(mass), tree_sum(moment), tree_sum(square)};
+}
 
 template <bool Stats>
 struct Summary {
@@ -111,35 +127,6 @@ struct Summary {
 
   __device__ static Summary empty() {
     return {-CUDART_INF_F, Bins<kLinear>::empty(), Bins<1>::empty()};
-  }
-
-  // `group_largest` is NaN if any of z is.
-  __device__ __forceinline__ void add_group(float (&z)[kGroup], float group_largest, float scale) {
-    largest = fmaxf(largest, fminf(group_largest, CUDART_INF_F));
-    if (!(fabsf(group_largest) < CUDART_INF_F)) return;
-    const Anchor anchor = anchor_of(group_largest, scale);
-    if (anchor.pivot != 0.0f) {
-      if ((anchor.exponent >> 4) + kBins <= linear.top) return;  // a mask such as finfo.min
-#pragma unroll
-      for (float& value : z) value -= anchor.pivot;
-    }
-
-    float mass[kLanes], moment[kLanes], square[kLanes];
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      const float d = fmaxf(fmaf(z[i], scale, anchor.offset), kUnderflow), e = exp2_bounded(d);
-      const int lane = i % kLanes;
-      mass[lane] = i < kLanes ? e : mass[lane] + e;
-      moment[lane] = i < kLanes ? e * d : fmaf(e, d, moment[lane]);
-      square[lane] = i < kLanes ? e * e : fmaf(e, e, square[lane]);
-    }
-    const Terms terms(anchor.exponent, tree_sum(mass), tree_sum(moment), tree_sum(square));
-    if constexpr (Stats) {
-      linear.add(anchor.exponent >> 4, {terms.mass, terms.moment});
-      squares.add(anchor.exponent >> 3, {terms.square});
-    } else {
-      linear.add(anchor.exponent >> 4, {terms.mass});
-    }
   }
 
   __device__ __forceinline__ void merge(const Summary& other) {
@@ -173,12 +160,12 @@ struct Summary {
       moment = moment * 0x1p-16 + (linear.sums[age][kLinear - 1] - 16.0 * age * in_bin);
       square = square * 0x1p-16 + squares.sums[age][0];
     }
-    const double ratio = mass / own.mass, log_sum = portable_log(ratio);
+    const double ratio = mass / own.mass(), log_sum = portable_log(ratio);
     RowState state{largest + 0.0f, static_cast<float>(log_sum), 1.0f / temperature, 0.0f, 0.0f};
     if constexpr (Stats) {
-      const double mean_gap = moment / mass - static_cast<double>(own.moment) / own.mass;
+      const double mean_gap = moment / mass - static_cast<double>(own.moment()) / own.mass();
       state.entropy = fmaxf(static_cast<float>(log_sum - mean_gap * kLn2), 0.0f);
-      state.sum_p_squared = fminf(static_cast<float>(square / own.square / (ratio * ratio)), 1.0f);
+      state.sum_p_squared = fminf(static_cast<float>(square / own.square() / (ratio * ratio)), 1.0f);
     }
     return state;
   }

@@ -95,7 +95,7 @@ def _check_case(report: Report, suite: Suite, case: Case, device: torch.device) 
             _assert_invariant(case, inputs)
             report.findings.append(Finding(case.name, "invariance", "both", True))
     if case.same_as is not None:
-        with _recording_failure(report, case, "split"):
+        with _recording_failure(report, case, "split", "forward"):
             assert_same_bits(results.outputs, tensors_of(case.same_as(**case.inputs_on(device))))
             report.findings.append(Finding(case.name, "split", "forward", True))
 
@@ -144,10 +144,12 @@ def _widened(value: Any) -> Any:
 
 
 @contextmanager
-def _recording_failure(report: Report, case: Case, test: str) -> Iterator[None]:
+def _recording_failure(
+    report: Report, case: Case, test: str, direction: str = "both"
+) -> Iterator[None]:
     """One broken case shouldn't hide what the others show."""
     try:
         yield
     except Exception as error:
         detail = f"{type(error).__name__}: {error}"
-        report.findings.append(Finding(case.name, test, "both", False, detail))
+        report.findings.append(Finding(case.name, test, direction, False, detail))

@@ -34,6 +34,9 @@ def as_rows(tensor: Tensor) -> Rows:
     width = tensor.shape[-1] if tensor.ndim else 1
     rows = tensor.numel() // width
     if not tensor.is_contiguous():
+        if 0 in tensor.stride()[:-1] and _levels(tensor) is None:  # copy repeated rows once
+            distinct = (slice(None) if stride else slice(1) for stride in tensor.stride()[:-1])
+            tensor = tensor[tuple(distinct)].contiguous().expand_as(tensor)
         if levels := _levels(tensor):
             (inner, inner_stride), (middle, middle_stride), (_, outer_stride) = levels
             strides = (inner_stride, middle_stride, outer_stride)

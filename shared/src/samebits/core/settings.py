@@ -9,6 +9,12 @@ from typing import Any, Generic, Literal, TypeVar
 
 BACKENDS = ("cuda", "triton", "reference")  # fastest first
 
+_VARIABLE = "SAMEBITS_BACKEND"
+# A miss in os.environ costs a microsecond, and torch.compile sets no guard on it. Its own dict has
+# neither fault.
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+_ENCODED_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+
 T = TypeVar("T")
 
 
@@ -80,8 +86,9 @@ def requested_backend(backend: str | None) -> str | None:
         return _known(backend, "backend")
     if named_backends.values:
         return named_backends.values[-1]
-    name = os.environ.get("SAMEBITS_BACKEND")
-    return _known(name, "SAMEBITS_BACKEND") if name else None
+    if _ENCODED_VARIABLE in _ENCODED_ENVIRONMENT:
+        return _known(os.environ[_VARIABLE] or None, _VARIABLE)
+    return None
 
 
 def _known(name: str | None, source: str) -> str | None:

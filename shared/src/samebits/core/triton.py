@@ -61,16 +61,23 @@ def _undisguised(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_start(rows: RowsArgument, row: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """The address of a row, given as an int64 scalar."""
-    inner, inner_stride = _undisguised(rows.inner), _undisguised(rows.inner_stride)
+def row_offsets(rows: RowsArgument, row: tl.tensor) -> tl.tensor:
+    """Where rows start, in elements. `row` is int64: a scalar, or a block of any shape."""
+    inner, middle = _undisguised(rows.inner), _undisguised(rows.middle)
+    inner_stride = _undisguised(rows.inner_stride)
     offset = row * inner_stride
-    if row >= inner:  # most tensors have one level, and skip the divisions
-        above, middle = row // inner, _undisguised(rows.middle)
+    if middle > 1:  # most tensors have one level, and skip the divisions
+        above = row // inner
         outer = above // middle
         offset = (row - above * inner) * inner_stride + outer * _undisguised(rows.outer_stride)
         offset += (above - outer * middle) * _undisguised(rows.middle_stride)
-    return aligned_start(rows.data, offset, ALIGNED)
+    return offset
+
+
+@triton.jit
+def row_start(rows: RowsArgument, row: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The addresses of rows, given as an int64 scalar or vector."""
+    return aligned_start(rows.data, row_offsets(rows, row), ALIGNED)
 
 
 @triton.jit

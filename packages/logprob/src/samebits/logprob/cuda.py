@@ -26,7 +26,7 @@ def launch_shape(rows: int, vocab_size: int, device_index: int) -> tuple[int, in
     # Blocks of a row merge through a cluster's shared memory, which came with Hopper.
     most = _MAX_CLUSTER if torch.cuda.get_device_capability(device_index) >= (9, 0) else 1
     blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
-    return 32 * min(16, -(-warps // blocks)), blocks
+    return 32 * min(12, -(-warps // blocks)), blocks
 
 
 def score(call: Score, out: Scores) -> None:

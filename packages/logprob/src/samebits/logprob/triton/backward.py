@@ -105,37 +105,65 @@ def _write_gradient(
     row, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
-    inverse_temperature = tl.load(state + 2)
-    inside = (inverse_temperature != 0) & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
+    live = tl.load(state + 2) != 0
+    inside = live & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
     z = load_capped(row_start(logits, row, ALIGNED) + column, inside, cap, CAPPED)
 
-    # The upstream gradient that lands on each column, and the row's sum of it.
     zero = tl.zeros((), tl.float32)
-    direct, direct_sum = tl.zeros((TILE,), tl.float32), load_or(dense_sums, row, zero)
-    if dense is not None:
-        direct += tl.load(row_start(dense, row, ALIGNED) + column, mask=inside, other=0.0)
+    direct_sum, holds_target = load_or(dense_sums, row, zero), False
     if targets is not None:
         for k in range(row * per_row, (row + 1) * per_row):
-            target = tl.load(targets + k).to(tl.int64)
-            upstream = tl.where(target != ignore_index, tl.load(grad_logprob + k), 0.0)
+            target, upstream = _target(targets, grad_logprob, k, ignore_index)
             direct_sum += upstream
-            if target // TILE == tile:
-                direct += tl.where(column == target.to(tl.int32), upstream, 0.0)
-
+            holds_target |= (target >= tile * TILE) & (target < (tile + 1) * TILE)
     of_entropy = load_or(grad_entropy, row, zero)
     per_p = load_or(grad_sum_p_squared, row, zero) * 2.0
     constant = load_or(grad_logsumexp, row, zero) - direct_sum
     constant = constant - of_entropy * tl.load(state + 3) - per_p * tl.load(state + 4)
-    per_log2 = of_entropy * -LN2 * inverse_temperature
+    coefficients = (constant, of_entropy * -LN2, per_p)
 
+    # `direct` is the upstream gradient that lands on each column. Most tiles have none.
+    if dense is not None:
+        direct = zero + tl.load(row_start(dense, row, ALIGNED) + column, mask=inside, other=0.0)
+        result = _gradient(z, direct, state, coefficients, cap, CAPPED)
+    elif holds_target:
+        direct = tl.zeros((TILE,), tl.float32)
+        if targets is not None:
+            for k in range(row * per_row, (row + 1) * per_row):
+                target, upstream = _target(targets, grad_logprob, k, ignore_index)
+                direct += tl.where(column == target, upstream, 0.0)
+        result = _gradient(z, direct, state, coefficients, cap, CAPPED)
+    else:
+        result = _gradient(z, zero, state, coefficients, cap, CAPPED)
+    in_row = column < whole_vectors(width, logits.data, ALIGNED)
+    tl.store(row_start(grad, row, ALIGNED) + column, tl.where(inside, result, 0.0), mask=in_row)
+
+
+@triton.jit
+def _target(targets: tl.tensor, grads: tl.tensor, k: tl.tensor, ignored: tl.tensor) -> tl.tuple:
+    target = tl.load(targets + k).to(tl.int64)
+    return target, tl.where(target != ignored, tl.load(grads + k), 0.0)
+
+
+@triton.jit
+def _gradient(
+    z: tl.tensor,
+    direct: tl.tensor,
+    state: tl.tensor,
+    coefficients: tl.tuple,
+    cap: tl.tensor,
+    CAPPED: tl.constexpr,
+) -> tl.tensor:
+    """`(direct + p * (constant + per_log2 * log2(p) + per_p * p)) / temperature`."""
+    constant, per_log2, per_p = coefficients
+    inverse_temperature = tl.load(state + 2)
     logprob = log_probability(z, tl.load(state), tl.load(state + 1), inverse_temperature)
     log2_p = tl.maximum(logprob * LOG2E, UNDERFLOW)
     p = exp2_bounded(log2_p)
-    factor = tl.fma(per_log2, log2_p, constant * inverse_temperature)
+    factor = tl.fma(per_log2 * inverse_temperature, log2_p, constant * inverse_temperature)
     factor = tl.fma(per_p * inverse_temperature, p, factor)
     result = tl.fma(p, factor, direct * inverse_temperature)
     if CAPPED:
         tanh = z * tl.div_rn(1.0, cap)
         result *= tl.maximum(tl.fma(-tanh, tanh, 1.0), 0.0)
-    in_row = column < whole_vectors(width, logits.data, ALIGNED)
-    tl.store(row_start(grad, row, ALIGNED) + column, tl.where(inside, result, 0.0), mask=in_row)
+    return result

@@ -1,0 +1,19 @@
+import importlib
+from pathlib import Path
+
+import pytest
+
+import samebits
+
+
+@pytest.fixture
+def toy(monkeypatch, tmp_path):
+    """The toy operator, installed for one test, with an empty qualification record."""
+    folder = Path(__file__).parent / "toy"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(samebits, "__path__", [*samebits.__path__, str(folder / "samebits")])
+    monkeypatch.setenv("SAMEBITS_QUALIFICATION", str(tmp_path / "cache" / "record.json"))
+    module = importlib.import_module("samebits.toy")
+    monkeypatch.setattr(module.TOY, "_usual", {})
+    monkeypatch.setattr(module.TOY, "_warned", False)
+    return module

@@ -1,0 +1,111 @@
+"""The paths of `Op` that the operators' shared promises don't reach."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+from samebits.core import QualificationError, library, strict, trace, use_backend
+from samebits.core.op import Op, Step
+
+X = torch.tensor([1.0, 2.0, 3.0])
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def test_eager_calls_skip_the_dispatcher(toy, monkeypatch):
+    monkeypatch.setattr(toy._square, "_registered", None)
+    assert toy.square(X).tolist() == toy.square(torch.nn.Parameter(X)).tolist() == [1, 4, 9]
+
+
+def test_the_registration_passes_opcheck(toy):
+    arguments = (X.clone().requires_grad_(), None, None)
+    assert set(torch.library.opcheck(torch.ops.samebits.toy_square, arguments).values()) == {
+        "SUCCESS"
+    }
+
+
+def test_a_compiled_function_follows_the_settings(toy, monkeypatch):
+    square = compiled(toy.square)
+
+    def backends():
+        with trace() as records:
+            square(X.clone().requires_grad_()).sum().backward()
+        return [record.backend for record in records]
+
+    assert backends() == ["reference"] * 2
+    with use_backend("triton"):
+        assert backends() == ["triton"] * 2
+    assert backends() == ["reference"] * 2
+    with strict(), pytest.raises(QualificationError):
+        backends()
+    monkeypatch.setenv("SAMEBITS_BACKEND", "triton")
+    assert backends() == ["triton"] * 2
+
+
+def test_a_compiled_backward_keeps_its_forwards_backend(toy):
+    with use_backend("triton"):
+        y = compiled(toy.square)(X.clone().requires_grad_())
+    with use_backend("cuda"), trace() as records:
+        y.sum().backward()
+    assert [(record.direction, record.backend) for record in records] == [("backward", "triton")]
+
+
+def test_tracers_see_one_op_and_meta_tensors_run_nothing(toy):
+    assert "samebits.toy_square" in make_fx(lambda x: toy.square(x))(X).code
+    with trace() as records:
+        assert toy.square(X.to("meta")).shape == (3,)
+    assert records == []
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(toy, reentrant):
+    x = X.clone().requires_grad_()
+    checkpoint(toy.square, x, use_reentrant=reentrant).sum().backward()
+    assert x.grad.tolist() == [2, 4, 6]
+
+
+def test_forward_mode_raises_in_place_of_dropping_the_tangent(toy):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        toy.square(forward_ad.make_dual(X, X))
+
+
+def test_a_step_without_a_gradient_raises_in_backward(toy):
+    y = Op(toy.TOY, "toy_no_gradient", toy.STEP)(toy.Product(X.clone().requires_grad_(), X)).y
+    with pytest.raises(RuntimeError, match="toy_no_gradient has no gradient"):
+        y.sum().backward()
+
+
+def test_a_compiled_step_may_write_its_arguments(toy, monkeypatch):
+    def accumulate(call, out):
+        out.y.copy_(call.other.add_(call.x))
+
+    monkeypatch.setattr("samebits.toy.reference.accumulate", accumulate, raising=False)
+    op = Op(toy.TOY, "toy_accumulate", Step("accumulate", toy.allocate, mutates=("other",)))
+    total = torch.ones(3)
+    compiled(lambda x, total: op(toy.Product(x, total)).y)(X, total)
+    assert total.tolist() == [2, 3, 4]
+    assert not library.tracing()
+
+
+def test_importing_touches_neither_cuda_nor_triton(device):
+    """Else a fork after import would break CUDA in the child."""
+    program = """
+import os, sys, torch
+from samebits.core.suite import installed_suites
+suites = installed_suites()
+assert "triton" not in sys.modules and not torch.cuda.is_initialized()
+if os.fork() == 0:
+    for suite in suites:
+        suite.cases[0].run(**suite.cases[0].inputs_on(torch.device(sys.argv[1])))
+    os._exit(0)
+sys.exit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", program, str(device)], check=True)

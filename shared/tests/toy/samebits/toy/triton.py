@@ -1,0 +1,5 @@
+from samebits.toy.reference import multiply  # noqa: F401
+
+
+def unsupported(call):
+    return "x is wider than 100" if call.x.shape[-1] > 100 else None
