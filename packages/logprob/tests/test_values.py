@@ -31,6 +31,14 @@ def test_error_on_a_full_vocabulary(std, temperature, device):
     assert max(error_against(a, b, "absolute") for a, b in zip(ours, exact, strict=True)) <= 4e-6
 
 
+@pytest.mark.parametrize(("temperature", "ordinary"), [(1.0, 32), (0.7, 16), (1.3, 16)])
+def test_error_of_whole_rows_with_a_wide_range(temperature, ordinary, device):
+    logits = normal((40, 5000), 11, std=12.0).to(device)
+    exact = oracle.log_softmax(logits.double(), temperature=temperature)
+    error = (log_softmax(logits, temperature=temperature) - exact).abs()
+    assert (error <= torch.where(exact >= -ordinary, 4e-6, 3e-7 * -exact)).all()
+
+
 def test_error_of_soft_capping(device):
     logits = torch.linspace(-400, 400, 40001, device=device)[None]
     exact = oracle.log_softmax(logits.double(), softcap=30.0)
