@@ -82,6 +82,8 @@ def _case(name: str, function: str, shape: tuple[int, ...], **arguments: Any) ->
     if function != "scale_noise":
         run, exact, arguments["sigmas"] = _on_sigmas(run), _on_sigmas(exact), list(SIGMAS)
     if function == "sde_step":
+        kind = arguments.pop("kind")
+        run, exact = partial(run, kind=kind), partial(exact, kind=kind)
         differentiable, bounds = ("sample", "velocity"), (TRANSITION, TRANSITION_GRADIENT[dtype])
         if "noise" in arguments and dtype != _FP32:  # the oracle doesn't round what it draws
             bounds = UPDATE[dtype], None

@@ -15,6 +15,7 @@ from samebits.sigma_h3.reference.schedule import count_on_host
 
 Device = torch.device | str | int | None
 
+_META = torch.device("meta")
 _HOST_COUNT_LIMIT = 4096  # up to here, counting on the host costs little more than asking the GPU
 _ROUNDS_TO_MINUS_ONE = 2.0**-25 - 1
 _ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
@@ -39,7 +40,7 @@ def sigma_schedule(
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
     call = _points(_checked_device(device), _checked_num_points(num_points), shift)
-    return _trimmed(call, _sigma_schedule(call, backend))
+    return _trimmed(call, _built(call, backend))
 
 
 def sigma_schedules(
@@ -54,7 +55,7 @@ def sigma_schedules(
         raise TypeError(f"shifts must be a sequence of numbers, got {type(shifts).__name__}")
     where, count = _checked_device(device), _checked_num_points(num_points)
     calls = [_points(where, count, shift) for shift in shifts]
-    tables = [_sigma_schedule(call, backend) for call in calls]  # all queued before any wait
+    tables = [_built(call, backend) for call in calls]  # all queued before any wait
     return tuple(_trimmed(call, table) for call, table in zip(calls, tables, strict=True))
 
 
@@ -105,6 +106,10 @@ def _points(device: torch.device, num_points: int, shift: Any) -> Points:
     if shift >= _ROUNDS_TO_INFINITY:
         raise ValueError(f"shift {shift} gives a non-finite schedule: it overflows float32")
     return Points(device, num_points, shift, bool(provably_distinct(num_points, shift)))
+
+
+def _built(call: Points, backend: str | None) -> Table:
+    return allocate_table(call) if call.device == _META else _sigma_schedule(call, backend)
 
 
 def _trimmed(call: Points, table: Table) -> SigmaSchedule:

@@ -5,13 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from samebits.core.triton import (
-    RowsArgument,
-    _undisguised,
-    aligned_start,
-    row_start,
-    rows_argument,
-)
+from samebits.core.triton import RowsArgument, aligned_start, row_offsets, row_start, rows_argument
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import Batch
 
@@ -38,7 +32,8 @@ def batch_arguments(batch: Batch, *names: str) -> dict[str, Any]:
         "width": present[0].width,
         "DENSE": batch.dense,
         "ALIGNED": aligned,
-        "num_warps": 4,
+        # Finding each value's row on its own takes too many registers for 16 values a thread.
+        "num_warps": 4 if batch.dense or aligned else 16,
     }
 
 
@@ -65,24 +60,20 @@ def this_tile(size: tl.tensor, width: tl.tensor, ALIGNED: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _in_view(rows: RowsArgument, value: tl.tensor, width: tl.tensor) -> tl.tensor:
-    row, inner, middle = value // width, _undisguised(rows.inner), _undisguised(rows.middle)
-    above = row // inner
-    outer = above // middle
-    offset = (row - above * inner) * _undisguised(rows.inner_stride)
-    offset += (above - outer * middle) * _undisguised(rows.middle_stride)
-    return offset + outer * _undisguised(rows.outer_stride) + (value - row * width)
+    row = value // width
+    return row_offsets(rows, row) + (value - row * width)
 
 
 @triton.jit
 def load(rows: RowsArgument, tile: Tile, DENSE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """As float32, with zeros past the tile's end."""
     if DENSE:
-        addresses = row_start(rows, tile.sample, ALIGNED) + tile.in_sample + _positions()
+        start = row_start(rows, tile.sample, False)  # a hint here is lost in the next addition
+        addresses = aligned_start(start, tile.in_sample, ALIGNED) + _positions()
     elif ALIGNED:  # no quad crosses rows
         quads = _in_view(rows, tile.in_batch + _quads(), tile.width) // QUAD * QUAD
-        addresses = aligned_start(rows.data, tile.sample * 0, ALIGNED) + (
-            quads + tl.arange(0, QUAD)[None, :]
-        )
+        start = aligned_start(rows.data, tl.zeros_like(tile.sample), ALIGNED)
+        addresses = start + (quads + tl.arange(0, QUAD)[None, :])
     else:
         addresses = rows.data + _in_view(rows, tile.in_batch + _positions(), tile.width)
     return tl.load(addresses, mask=tile.inside, other=0.0).to(tl.float32)
