@@ -32,9 +32,9 @@ class Update(NamedTuple):
     velocity: Tensor | None
     noise: Tensor | None
     sigmas: Tensor | None
-    indices: Tensor | None  # int32 or int64, `[]` or `[B]`; replaces `index`
+    indices: Tensor | None  # int32 or int64, `[]` or `[B]`; replaces `step_index`
     timesteps: Tensor | None  # float32, over the sample's leading dimensions; replaces `timestep`
-    index: int
+    step_index: int
     timestep: float
     form: str
     # Backward needs the inputs' dtypes, and not their values.
@@ -53,7 +53,7 @@ class UpdateGrad(NamedTuple):
     sigmas: Tensor | None
     indices: Tensor | None
     timesteps: Tensor | None
-    index: int
+    step_index: int
     timestep: float
     form: str
     sample_dtype: torch.dtype
@@ -77,7 +77,7 @@ class Transition(NamedTuple):
     next_sample: Tensor | None
     sigmas: Tensor
     indices: Tensor | None
-    index: int
+    step_index: int
     kind: str
     noise_level: float
     sample_dtype: torch.dtype
@@ -99,7 +99,7 @@ class TransitionGrad(NamedTuple):
     grad_mean: Tensor | None
     sigmas: Tensor
     indices: Tensor | None
-    index: int
+    step_index: int
     kind: str
     noise_level: float
     sample_dtype: torch.dtype | None  # None if that gradient isn't wanted

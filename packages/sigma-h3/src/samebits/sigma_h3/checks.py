@@ -25,7 +25,7 @@ def check_like_sample(name: str, value: Any, sample: Tensor) -> None:
 def checked_position(
     schedule: Any, index: Any, sample: Tensor
 ) -> tuple[Tensor, Tensor | None, int]:
-    """A call's `sigmas`, `indices` and `index`."""
+    """A call's `sigmas`, `indices` and `step_index`."""
     if not isinstance(schedule, SigmaSchedule):
         raise TypeError(f"schedule must be a SigmaSchedule, got {type(schedule).__name__}")
     sigmas = schedule.sigmas

@@ -99,7 +99,7 @@ def _steps_struct(call: Update | UpdateGrad | Transition | TransitionGrad) -> tu
     sigmas, indices = call.sigmas, call.indices
     table = (0, 0) if sigmas is None else (sigmas.data_ptr(), sigmas.numel() - 1)
     if indices is None:
-        return *table, 0, False, False, call.index
+        return *table, 0, False, False, call.step_index
     return *table, indices.data_ptr(), indices.itemsize == 8, is_per_sample(indices), 0
 
 

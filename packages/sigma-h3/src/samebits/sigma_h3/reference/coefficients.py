@@ -42,8 +42,8 @@ def interval_of(call: Update | UpdateGrad | Transition | TransitionGrad) -> Inte
     sigmas = call.sigmas
     assert sigmas is not None
     if call.indices is None:
-        index = sigmas.new_full((), call.index, dtype=torch.int64)
-        return Interval(index, sigmas[call.index], sigmas[call.index + 1])
+        index = sigmas.new_full((), call.step_index, dtype=torch.int64)
+        return Interval(index, sigmas[call.step_index], sigmas[call.step_index + 1])
     index = call.indices.long()
     safe = index.clamp(0, len(sigmas) - 2)
     return Interval(index, *(sigmas.take(safe + n).where(safe == index, math.nan) for n in (0, 1)))

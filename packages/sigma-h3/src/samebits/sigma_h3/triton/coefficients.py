@@ -18,7 +18,7 @@ def interval_arguments(call: Update | UpdateGrad | Transition | TransitionGrad) 
         "sigmas": call.sigmas,
         "steps": 0 if call.sigmas is None else call.sigmas.numel() - 1,
         "indices": call.indices,
-        "index": call.index,
+        "index": call.step_index,
         "stride": int(is_per_sample(call.indices)),
     }
 
