@@ -15,6 +15,7 @@ SAMEBITS_STRUCT(Upstream, Address, Address, Address, Address, Rows, Address);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
+  module.def("max_blocks_per_row", &max_blocks_per_row);
   module.def("score", &score);
   module.def("score_backward",
              [](const Logits& logits, const Targets& targets, Address state,

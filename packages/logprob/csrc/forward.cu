@@ -10,6 +10,7 @@ namespace samebits::logprob {
 namespace {
 
 constexpr int kMaxThreads = 384;
+constexpr int kMaxCluster = 8;
 constexpr int kRowThreads = 256;
 constexpr float kMinTemperature = 1e-30f, kMaxTemperature = 1e30f;
 
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
   const RowState state = usable ? summary.finish(scale, temperature)
                                 : filled_state(status.live ? CUDART_NAN_F : 0.0f);
   if (threadIdx.x == 0) {
-    out.state[row] = state;
+    if (out.state != nullptr) out.state[row] = state;
     if constexpr (Stats) {
       const bool all_masked = status.live && !status.bad && summary.largest == -CUDART_INF_F;
       out.entropy[row] = state.entropy;
@@ -144,6 +145,13 @@ __global__ void __launch_bounds__(kRowThreads)
 }
 
 }  // namespace
+
+int max_blocks_per_row(int device) {
+  cudaFuncAttributes attributes;
+  check(cudaSetDevice(device));
+  check(cudaFuncGetAttributes(&attributes, score_kernel<float, false, false>));
+  return attributes.ptxVersion >= 90 ? kMaxCluster : 1;
+}
 
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,
            const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream) {

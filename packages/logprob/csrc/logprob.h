@@ -44,6 +44,9 @@ struct Upstream {
   float* dense_sums;  // scratch, one a row
 };
 
+// Blocks of a row merge through a cluster, which needs code compiled for sm_90 or later.
+int max_blocks_per_row(int device);
+
 // With `whole_rows`, `out.logprob` gets log_softmax in place of the targets' values.
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,
            const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream);

@@ -72,6 +72,7 @@ def test_any_call_on_any_view(call, offset, gap, kernels, device):
 def split(backend, blocks, warps):
     if backend == "cuda":
         module = importlib.import_module("samebits.logprob.cuda")
+        blocks = min(blocks, module._C.max_blocks_per_row(0))
         patch = mock.patch.object(module, "launch_shape", return_value=(32 * warps, blocks))
     else:
         module = importlib.import_module("samebits.logprob.triton.forward")
@@ -90,8 +91,6 @@ def split(backend, blocks, warps):
     seed=st.integers(0, 2**20),
 )
 def test_any_split_of_a_row(width, blocks, warps, spread, seed, kernels, device):
-    if kernels == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
-        blocks = 1
     logits = wild_logits((1, width), seed, torch.bfloat16, spread)
     with split(kernels, blocks, warps):
         inputs = {"logits": logits, "targets": logits.argmax(1)}

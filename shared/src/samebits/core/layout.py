@@ -31,7 +31,8 @@ class Rows(NamedTuple):
 
 def as_rows(tensor: Tensor) -> Rows:
     """For a non-empty tensor. Copies if the last stride isn't 1, or three levels aren't enough."""
-    width = tensor.shape[-1] if tensor.ndim else 1
+    shape = tensor.shape
+    width = shape[-1] if shape else 1
     rows = tensor.numel() // width
     if not tensor.is_contiguous():
         if 0 in tensor.stride()[:-1] and _levels(tensor) is None:  # copy repeated rows once

@@ -22,6 +22,7 @@ class Score(NamedTuple):
     vocab_size: int
     ignore_index: int
     with_stats: bool
+    keep_state: bool  # an allocation is a tenth of a small call
     validate: bool
     inplace_backward: bool
 
@@ -31,7 +32,7 @@ class Scores(NamedTuple):
     entropy: Tensor | None
     logsumexp: Tensor | None
     sum_p_squared: Tensor | None
-    state: Tensor
+    state: Tensor | None
 
 
 class ScoreGrad(NamedTuple):
@@ -61,13 +62,16 @@ def targets_per_row(call: Score | ScoreGrad) -> int:
 
 
 def allocate_scores(call: Score) -> Scores:
-    logits = call.logits
-    rows = logits.shape[:-1]
-    scored = logits if call.targets is None else call.targets
-    logprob = torch.empty_like(scored, dtype=torch.float32, memory_format=torch.contiguous_format)
-    state = logprob.new_empty((rows.numel(), STATE_WIDTH))
+    if call.targets is None:
+        logprob = call.logits.new_empty(call.logits.shape, dtype=torch.float32)
+    else:
+        logprob = torch.empty_like(call.targets, dtype=torch.float32)
+    state = None
+    if call.keep_state:
+        state = logprob.new_empty((call.logits.shape[:-1].numel(), STATE_WIDTH))
     if not call.with_stats:
         return Scores(logprob, None, None, None, state)
+    rows = call.logits.shape[:-1]
     entropy, logsumexp, sum_p_squared = (logprob.new_empty(rows) for _ in range(3))
     return Scores(logprob, entropy, logsumexp, sum_p_squared, state)
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
+from samebits.core.library import tracing
 from samebits.core.numerics import f32
 from samebits.logprob.calls import Score
 from samebits.logprob.contract import MAX_SCALE, MAX_VOCABULARY, MIN_SCALE
-
-_INT64 = torch.iinfo(torch.int64)
 
 
 def checked_call(
@@ -42,8 +41,9 @@ def checked_call(
         check_number("temperature", temperature, MIN_SCALE, MAX_SCALE),
         None if softcap is None else check_number("softcap", softcap, MIN_SCALE, MAX_SCALE),
         width if vocab_size is None else check_integer("vocab_size", vocab_size, 1, width),
-        check_integer("ignore_index", ignore_index, _INT64.min, _INT64.max),
+        check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         with_stats,
+        targets is None or logits.requires_grad or tracing(),
         bool(validate),
         bool(inplace_backward),
     )
@@ -59,11 +59,12 @@ def check_logits(logits: Any) -> None:
 
 def checked_targets(targets: Any, logits: Tensor) -> Tensor:
     check_tensor("targets", targets, INTEGERS, logits.device)
-    rows, shape = logits.shape[:-1], targets.shape
-    if (shape[:-1] if len(shape) > len(rows) else shape) != rows:
+    *rows, _ = logits.shape
+    shape = [*targets.shape]
+    if shape != rows and shape[:-1] != rows:
         raise ValueError(
-            f"targets must be {list(rows)}, or that with K more for K tokens a row, to match "
-            f"logits {list(logits.shape)}; got {list(shape)}"
+            f"targets must be {rows}, or that with K more for K tokens a row, to match "
+            f"logits {list(logits.shape)}; got {shape}"
         )
     return (targets if targets.itemsize >= 4 else targets.int()).contiguous()
 

@@ -3,7 +3,6 @@
 import importlib
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from samebits.core.cuda import multiprocessors, pointer, rows_struct, stream_struct
@@ -13,7 +12,6 @@ from samebits.logprob.contract import GROUP
 
 _C = importlib.import_module("samebits.logprob._C")
 
-_MAX_CLUSTER = 8
 TUNE = [1, 4, 256]
 
 
@@ -23,8 +21,7 @@ def launch_shape(rows: int, vocab_size: int, device_index: int) -> tuple[int, in
     warps = -(-vocab_size // (32 * GROUP))
     if rows >= 4 * multiprocessors(device_index):
         return 32 * min(8, -(-warps // 4)), 1
-    # Blocks of a row merge through a cluster's shared memory, which came with Hopper.
-    most = _MAX_CLUSTER if torch.cuda.get_device_capability(device_index) >= (9, 0) else 1
+    most = _C.max_blocks_per_row(device_index)
     blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
     return 32 * min(12, -(-warps // blocks)), blocks
 
@@ -38,7 +35,7 @@ def score(call: Score, out: Scores) -> None:
         (rows_struct(logits), call.vocab_size, call.softcap or 0.0),
         _targets_struct(call, call.targets),
         (pointer(call.mask), pointer(call.temperatures), call.temperature),
-        tuple(map(pointer, out)),
+        [*map(pointer, out)],
         call.targets is None,
         (*launch_shape(logits.rows, call.vocab_size, stream[0]), TUNE[0]),
         stream,

@@ -129,6 +129,7 @@ def log_softmax(
 
 def _logits_gradient(backward: Backward[Score, Scores]) -> dict[str, Tensor | None]:
     call, grads = backward.call, backward.grads
+    assert backward.out.state is not None
     overwrite = call.inplace_backward and backward.may_overwrite and writable_in_place(call.logits)
     grad = backward.run(
         ScoreGrad(

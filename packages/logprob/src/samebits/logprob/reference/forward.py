@@ -15,13 +15,13 @@ from samebits.logprob.reference.summary import summarize
 
 
 def score(call: Score, out: Scores) -> None:
-    count = len(out.state)
+    count = call.logits.shape[:-1].numel()
     if count == 0:
         return
-    targets = out.state.new_empty((count, 0), dtype=torch.int64)
+    targets = out.logprob.new_empty((count, 0), dtype=torch.int64)
     if call.targets is not None:
         targets = call.targets.view(count, targets_per_row(call)).long()
-    temperature = out.state.new_full((count,), call.temperature)
+    temperature = out.logprob.new_full((count,), call.temperature)
     if call.temperatures is not None:
         temperature = call.temperatures.view(count)
     scored = targets != call.ignore_index
@@ -31,7 +31,9 @@ def score(call: Score, out: Scores) -> None:
     for rows, index in row_batches(call.logits):
         z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
         state, logsumexp = _state(z, temperature[rows], bad[rows], call.with_stats)
-        out.state[rows] = state = torch.where(live[rows, None], state, 0.0)
+        state = torch.where(live[rows, None], state, 0.0)
+        if out.state is not None:
+            out.state[rows] = state
         if call.targets is None:
             z = torch.nn.functional.pad(z, (0, logprob.shape[1] - z.shape[1]), value=-math.inf)
             wanted = live[rows, None]

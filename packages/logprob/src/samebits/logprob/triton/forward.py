@@ -45,7 +45,7 @@ def split_count(rows: int, vocab_size: int, device_index: int) -> int:
 
 
 def score(call: Score, out: Scores) -> None:
-    if len(out.state) == 0:
+    if call.logits.numel() == 0:
         return
     logits = as_rows(call.logits)
     splits = split_count(logits.rows, call.vocab_size, call.logits.get_device())
@@ -63,7 +63,7 @@ def score(call: Score, out: Scores) -> None:
         "mask": call.mask,
         "temperatures": call.temperatures,
         "temperature": call.temperature,
-        "parts": out.state.new_empty((logits.rows * splits, _PART_WIDTH.value), dtype=torch.int64),
+        "parts": call.logits.new_empty((logits.rows * splits, _PART_WIDTH.value), dtype=torch.int64),
         "splits": splits,
         "STATS": call.with_stats,
     }
@@ -223,9 +223,10 @@ def _finish_rows(
     usable = live & ~bad & (tl.abs(largest) < INF)
     otherwise = tl.where(live, nan(), 0.0)
     inverse_temperature = tl.where(usable, tl.div_rn(1.0, temperature), otherwise)
-    fields = (largest, log_sum, inverse_temperature, row_entropy, row_squares)
-    for field in tl.static_range(STATE_WIDTH):
-        tl.store(state + row * STATE_WIDTH + field, tl.where(usable, fields[field], otherwise))
+    if state is not None:
+        fields = (largest, log_sum, inverse_temperature, row_entropy, row_squares)
+        for field in tl.static_range(STATE_WIDTH):
+            tl.store(state + row * STATE_WIDTH + field, tl.where(usable, fields[field], otherwise))
     if STATS:
         no_sum = tl.where(live & ~bad & (largest == -INF), -INF, otherwise)
         row_logsumexp = tl.fma(largest, inverse_temperature, log_sum)
