@@ -1,0 +1,133 @@
+// How threads share out the elements, and move them between memory and float32 registers.
+#pragma once
+
+#include "samebits/launch.cuh"
+#include "samebits/memory.cuh"
+#include "swiglu.h"
+
+namespace samebits::swiglu {
+
+constexpr int kThreads = 512;
+
+// Packed halves are a pair of views.
+enum class Layout { kGateOnly, kPair, kInterleaved };
+
+// All that a kernel is compiled for.
+template <typename Input, typename Output, Layout L, bool Variant, bool Eager, int S>
+struct Form {
+  using T = Input;
+  using Result = Output;
+  static constexpr Layout kLayout = L;
+  static constexpr bool kVariant = Variant, kEager = Eager;
+  static constexpr int kSpread = L == Layout::kInterleaved ? 2 : 1;  // input columns a result
+  // Results in a thread's step: the widest tensor moves 16 bytes, so a warp's accesses have no gaps.
+  static constexpr int kSpan = 16 / std::max(sizeof(Input) * kSpread, sizeof(Output));
+  static constexpr int kSteps = S;
+};
+
+// N consecutive elements, of which the first `count` exist. They move at once if whole and aligned.
+template <typename T, int N>
+struct Span {
+  static constexpr int kBytes = N * sizeof(T), kPerWord = 4 / sizeof(T), kWords = kBytes / 4;
+  static_assert(kBytes == 8 || kBytes == 16);
+  struct alignas(kBytes) Vector {
+    uint32_t words[kWords];
+  } vector;
+
+  static __device__ __forceinline__ bool is_vector(const T* address, int count) {
+    return count >= N && reinterpret_cast<uintptr_t>(address) % kBytes == 0;
+  }
+
+  __device__ __forceinline__ void load(const T* source, int count) {
+    if (is_vector(source, count)) {
+      vector = *reinterpret_cast<const Vector*>(source);
+      return;
+    }
+    T elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements[i] = i < count ? source[i] : T{};
+    memcpy(&vector, elements, kBytes);
+  }
+
+  __device__ __forceinline__ void to_floats(float (&values)[N]) const {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) unpack<T>(vector.words[w], &values[w * kPerWord]);
+  }
+
+  static __device__ __forceinline__ void store(const float (&values)[N], T* target, int count) {
+    Vector packed;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) packed.words[w] = pack<T>(&values[w * kPerWord]);
+    if (is_vector(target, count)) {
+      *reinterpret_cast<Vector*>(target) = packed;
+      return;
+    }
+    T elements[N];
+    memcpy(elements, &packed, kBytes);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < count) target[i] = elements[i];
+    }
+  }
+};
+
+// The inputs as `count` rows of `width` results. A block takes a tile of them, 2^lane_bits threads
+// to a row.
+struct Work {
+  Rows gate, up;
+  int64_t count, width;
+  int lane_bits;
+  unsigned tiles_per_row;
+};
+
+// A thread's spans: they lie in one row, `stride` apart from `column` on.
+template <typename F>
+struct Position {
+  int64_t row, column;
+  int stride, remaining;
+
+  __device__ __forceinline__ explicit Position(const Work& work) {
+    const unsigned band = work.count == 1 ? 0 : blockIdx.x / work.tiles_per_row;
+    const unsigned tile = blockIdx.x - band * work.tiles_per_row;
+    const int lane = threadIdx.x & ((1 << work.lane_bits) - 1);
+    stride = F::kSpan << work.lane_bits;
+    row = int64_t{band} * (blockDim.x >> work.lane_bits) + (threadIdx.x >> work.lane_bits);
+    column = int64_t{tile} * (stride * F::kSteps) + lane * F::kSpan;
+    remaining = row < work.count ? min(work.width - column, int64_t{stride * F::kSteps}) : 0;
+  }
+
+  __device__ __forceinline__ int count(int step) const { return remaining - step * stride; }
+};
+
+// A thread's gates and ups. All are requested before the first is used.
+template <typename F>
+struct Inputs {
+  using T = typename F::T;
+  Span<T, F::kSpan * F::kSpread> gates[F::kSteps];
+  Span<T, F::kSpan> ups[F::kSteps];
+
+  __device__ __forceinline__ Inputs(const Work& work, const Position<F>& at) {
+    const T* gate = row_start<const T>(work.gate, at.row) + at.column * F::kSpread;
+    const T* up = F::kLayout == Layout::kPair ? row_start<const T>(work.up, at.row) + at.column : nullptr;
+#pragma unroll
+    for (int step = 0; step < F::kSteps; ++step) {
+      gates[step].load(gate + step * at.stride * F::kSpread, at.count(step) * F::kSpread);
+      if (F::kLayout == Layout::kPair) ups[step].load(up + step * at.stride, at.count(step));
+    }
+  }
+
+  __device__ __forceinline__ void to_floats(int step, float (&gate)[F::kSpan],
+                                            float (&up)[F::kSpan]) const {
+    if constexpr (F::kLayout == Layout::kInterleaved) {
+      float both[2 * F::kSpan];
+      gates[step].to_floats(both);
+#pragma unroll
+      for (int i = 0; i < F::kSpan; ++i) gate[i] = both[2 * i], up[i] = both[2 * i + 1];
+    } else {
+      gates[step].to_floats(gate);
+      if (F::kLayout == Layout::kPair) ups[step].to_floats(up);
+    }
+  }
+};
+
+}  // namespace samebits::swiglu

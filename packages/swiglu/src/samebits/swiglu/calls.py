@@ -1,0 +1,74 @@
+"""What every backend implements: `activate(call, out)` and `activate_backward(call, out)`.
+
+Both calls end in the fields of `struct Options` in csrc/swiglu.h, in its order.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Activate(NamedTuple):
+    gate: Tensor  # holds up as well if `packed`
+    up: Tensor | None  # None if `packed`, and for SiLU alone
+    packed: bool = False
+    interleaved: bool = False
+    float32_result: bool = False
+    eager: bool = False
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    limit: float = math.inf
+    limit_after_silu: bool = False
+
+
+class Activation(NamedTuple):
+    result: Tensor
+
+
+class ActivateGrad(NamedTuple):
+    gate: Tensor
+    up: Tensor | None
+    upstream: Tensor  # has the result's shape and dtype
+    wants_gate: bool
+    wants_up: bool
+    packed: bool
+    interleaved: bool
+    float32_result: bool
+    eager: bool
+    alpha: float
+    up_offset: float
+    limit: float
+    limit_after_silu: bool
+
+
+class Grads(NamedTuple):
+    grad_gate: Tensor | None
+    grad_up: Tensor | None
+
+
+def is_variant(call: Activate | ActivateGrad) -> bool:
+    return call.alpha != 1.0 or call.up_offset != 0.0 or call.limit != math.inf
+
+
+def allocate_activation(call: Activate) -> Activation:
+    gate = call.gate
+    if call.packed:
+        *rows, width = gate.shape
+        dtype = torch.float32 if call.float32_result else None
+        return Activation(gate.new_empty((*rows, width // 2), dtype=dtype))
+    if call.float32_result:
+        return Activation(gate.new_empty(gate.shape, dtype=torch.float32))
+    return Activation(_contiguous_like(gate))
+
+
+def allocate_grads(call: ActivateGrad) -> Grads:
+    return Grads(
+        _contiguous_like(call.gate) if call.wants_gate else None,
+        _contiguous_like(call.gate) if call.wants_up else None,
+    )
+
+
+def _contiguous_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -1,0 +1,131 @@
+"""The contract's arithmetic, element by element. `reference` is its twin."""
+
+import triton
+import triton.language as tl
+
+from samebits.core.numerics.triton import INF, LOG2E
+from samebits.swiglu import contract
+
+_LOWEST_ARGUMENT = tl.constexpr(contract.LOWEST_ARGUMENT)
+_SATURATION = tl.constexpr(contract.SATURATION)
+_LOWEST_GATE = tl.constexpr(contract.LOWEST_GATE)
+_UNLIFT = tl.constexpr(contract.UNLIFT)
+_LIFTED_ROUNDER = tl.constexpr(contract.LIFTED_ROUNDER)
+_LN2_HIGH, _LN2_LOW = tl.constexpr(contract.LN2_HIGH), tl.constexpr(contract.LN2_LOW)
+_RECIPROCAL_SEED = tl.constexpr(contract.RECIPROCAL_SEED)
+_C2, _C3, _C4, _C5, _C6 = map(tl.constexpr, contract.EXP_COEFFICIENTS)
+
+
+@triton.jit
+def of_gate(
+    gate: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    limit_after_silu: tl.tensor,
+    VARIANT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> tl.tuple:
+    """The gate's factor, its slope, and where it is clamped."""
+    if VARIANT:
+        limit = rounded(limit, ROUNDING)
+        gate_limit = tl.where(limit_after_silu != 0, INF, limit)
+        silu_limit = tl.where(limit_after_silu != 0, limit, INF)
+        x = _clamped(gate, _LOWEST_GATE, gate_limit)
+        z = _at_least(rounded(x * alpha, ROUNDING), _LOWEST_ARGUMENT)
+        if ROUNDING.is_fp32():
+            value, slope = _times_sigmoid(x, z)
+        else:
+            stepwise = alpha != 1.0  # such models call sigmoid, not silu
+            value, slope = _times_sigmoid(tl.where(stepwise, 1.0, x), z)
+            value = rounded(value, ROUNDING)
+            value = tl.where(stepwise, rounded(x * value, ROUNDING), value)
+        clamped = (gate > gate_limit) | (value > silu_limit)
+        value = _at_most(value, silu_limit)
+    else:
+        z = _at_least(gate, _LOWEST_ARGUMENT)
+        value, slope = _times_sigmoid(z, z)
+        value, clamped = rounded(value, ROUNDING), tl.zeros(gate.shape, tl.int1)
+    return value, slope, clamped
+
+
+@triton.jit
+def of_up(
+    up: tl.tensor,
+    up_offset: tl.tensor,
+    limit: tl.tensor,
+    VARIANT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+) -> tl.tuple:
+    """Up's factor, and where it is clamped. No offset is -0, since x + -0 is always x."""
+    clamped = tl.zeros(up.shape, tl.int1)
+    if VARIANT:
+        limit = rounded(limit, ROUNDING)
+        clamped = tl.abs(up) > limit
+        up = rounded(_clamped(up, -limit, limit) + up_offset, ROUNDING)
+    return up, clamped
+
+
+@triton.jit
+def gate_gradient(
+    slope: tl.tensor, up: tl.tensor, upstream: tl.tensor, ROUNDING: tl.constexpr
+) -> tl.tensor:
+    # Where the first product overflows, the other order is finite if the exact value is.
+    product = rounded(upstream * up, ROUNDING)
+    return tl.where(tl.abs(product) == INF, upstream * slope * up, product * slope)
+
+
+@triton.jit
+def rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    return x.to(ROUNDING).to(tl.float32)
+
+
+@triton.jit
+def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
+    """x * sigmoid(z), and the derivative of z * sigmoid(z).
+
+    sigmoid(z) = 2^k / (2^k + p), where e^-z = p / 2^k.
+    """
+    shifted = tl.fma(z, LOG2E, _LIFTED_ROUNDER)
+    k = shifted - _LIFTED_ROUNDER
+    r = tl.fma(k, _LN2_LOW, tl.fma(k, _LN2_HIGH, _negated(z)))
+    p = tl.fma(r, _C6, _C5)
+    p = tl.fma(p, r, _C4)
+    p = tl.fma(p, r, _C3)
+    p = tl.fma(p, r, _C2)
+    p = tl.fma(p, r, 1.0)
+    p = tl.fma(p, r, 1.0)
+    lifted = (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)  # 2^(k + 64)
+    denominator = tl.fma(lifted, _UNLIFT, p)
+    seed = -denominator.to(tl.int32, bitcast=True) + _RECIPROCAL_SEED
+    seed = seed.to(tl.float32, bitcast=True)
+    error = tl.fma(_negated(denominator), seed, 1.0)
+    reciprocal = tl.fma(seed, tl.fma(error, error, error), seed)  # good to 13 bits
+
+    numerator = x * lifted
+    rough = numerator * reciprocal
+    quotient = tl.fma(_negated(tl.fma(denominator, rough, _negated(numerator))), reciprocal, rough)
+
+    fine = tl.fma(reciprocal, tl.fma(_negated(denominator), reciprocal, 1.0), reciprocal)
+    slope = lifted * fine * tl.fma(z, p * fine, 1.0) * _UNLIFT
+    return tl.where(z > _SATURATION, x, quotient * _UNLIFT), tl.where(z > _SATURATION, 1.0, slope)
+
+
+@triton.jit
+def _negated(x: tl.tensor) -> tl.tensor:
+    """Triton's `-x` is `0 - x`, which loses -0 and costs an instruction."""
+    return x * -1.0
+
+
+@triton.jit
+def _at_least(x: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _clamped(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return _at_most(_at_least(x, low), high)

@@ -1,0 +1,140 @@
+"""The two kernels. Backward recomputes the sigmoid, which costs less than reading it."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from samebits.core.numerics import f32
+from samebits.core.triton import Kernel, RowsArgument
+from samebits.swiglu.calls import Activate, ActivateGrad, Activation, Grads, is_variant
+from samebits.swiglu.triton.elements import gate_gradient, of_gate, of_up
+from samebits.swiglu.triton.tiles import across, load, locate, plan, store
+
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def activate(call: Activate, out: Activation) -> None:
+    if call.gate.numel():
+        grid, tiles = plan(call, gate=call.gate, up=call.up)
+        _write_result(grid, result=out.result, **tiles, **_formula(call))
+
+
+def activate_backward(call: ActivateGrad, out: Grads) -> None:
+    if call.gate.numel():
+        grid, tiles = plan(call, gate=call.gate, up=call.up, upstream=call.upstream)
+        _write_gradients(grid, **out._asdict(), **tiles, **_formula(call))
+
+
+def _formula(call: Activate | ActivateGrad) -> dict[str, Any]:
+    return {
+        "alpha": call.alpha,
+        "up_offset": f32(call.up_offset) or -0.0,
+        "limit": call.limit,
+        "limit_after_silu": int(call.limit_after_silu),
+        "VARIANT": is_variant(call),
+        "ROUNDING": _TYPES[call.gate.dtype] if call.eager else tl.float32,
+    }
+
+
+@Kernel
+def _write_result(
+    gate: RowsArgument,
+    up: RowsArgument,
+    result: tl.tensor,
+    count: tl.int64,
+    width: tl.int64,
+    alpha: tl.float32,
+    up_offset: tl.float32,
+    limit: tl.float32,
+    limit_after_silu: tl.int32,
+    VARIANT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    HALVES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: bands of rows x tiles. A program writes one tile of the result."""
+    tile = locate(count, width, ROWS, COLUMNS)
+    columns = across(gate.data, COLUMNS, INTERLEAVED)
+    gates, ups = _load_inputs(gate, up, width, tile, columns, HALVES, INTERLEAVED, ALIGNED)
+    values, _, _ = of_gate(gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING)
+    if HALVES or INTERLEAVED or up is not None:
+        values *= of_up(ups, up_offset, limit, VARIANT, ROUNDING)[0]
+    store(result, tile[0] * width, tile, columns, values, 1, ALIGNED)
+
+
+@Kernel
+def _write_gradients(
+    gate: RowsArgument,
+    up: RowsArgument,
+    upstream: RowsArgument,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    count: tl.int64,
+    width: tl.int64,
+    alpha: tl.float32,
+    up_offset: tl.float32,
+    limit: tl.float32,
+    limit_after_silu: tl.int32,
+    VARIANT: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    HALVES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: bands of rows x tiles. A program writes one tile of each gradient that is wanted."""
+    tile = locate(count, width, ROWS, COLUMNS)
+    columns = across(gate.data, COLUMNS, INTERLEAVED)
+    gates, ups = _load_inputs(gate, up, width, tile, columns, HALVES, INTERLEAVED, ALIGNED)
+    upstreams = load(upstream, 0, tile, columns, 1, ALIGNED)
+    value, slope, gate_clamped = of_gate(gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING)
+    if HALVES or INTERLEAVED or up is not None:
+        ups, up_clamped = of_up(ups, up_offset, limit, VARIANT, ROUNDING)
+        to_gate = tl.where(gate_clamped, 0.0, gate_gradient(slope, ups, upstreams, ROUNDING))
+        to_up = tl.where(up_clamped, 0.0, upstreams * value)
+    else:
+        to_gate = upstreams * slope
+
+    starts = tile[0] * width
+    if INTERLEAVED:
+        both = tl.reshape(tl.join(to_gate, to_up), (ROWS, 2 * COLUMNS))
+        store(grad_gate, 2 * starts, tile, tl.arange(0, 2 * COLUMNS), both, 2, ALIGNED)
+    elif HALVES:
+        store(grad_gate, 2 * starts, tile, columns, to_gate, 1, ALIGNED)
+        store(grad_gate, 2 * starts + width, tile, columns, to_up, 1, ALIGNED)
+    else:
+        if grad_gate is not None:
+            store(grad_gate, starts, tile, columns, to_gate, 1, ALIGNED)
+        if grad_up is not None:
+            store(grad_up, starts, tile, columns, to_up, 1, ALIGNED)
+
+
+@triton.jit
+def _load_inputs(
+    gate: RowsArgument,
+    up: RowsArgument,
+    width: tl.tensor,
+    tile: tl.tuple,
+    columns: tl.tensor,
+    HALVES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """The tile's gates and ups. SiLU alone gets the gates twice."""
+    if INTERLEAVED:
+        both = load(gate, 0, tile, tl.arange(0, 2 * columns.shape[0]), 2, ALIGNED)
+        gates, ups = tl.split(tl.reshape(both, (both.shape[0], columns.shape[0], 2)))
+    else:
+        gates = load(gate, 0, tile, columns, 1, ALIGNED)
+        ups = gates
+        if HALVES:
+            ups = load(gate, width, tile, columns, 1, ALIGNED)
+        elif up is not None:
+            ups = load(up, 0, tile, columns, 1, ALIGNED)
+    return gates, ups

@@ -1,0 +1,17 @@
+"""The README's code and the example run, and say what is true."""
+
+import re
+import runpy
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def test_the_readme_example():
+    (code,) = re.findall(r"```python\n(.*?)```", (PACKAGE / "README.md").read_text("utf-8"), re.S)
+    exec(code, {})
+
+
+def test_rollout_and_training_agree(capsys):
+    runpy.run_path(str(PACKAGE / "examples/rollout_and_training.py"), run_name="__main__")
+    assert re.search(r"^samebits.*: 0 of 64000 values differ$", capsys.readouterr().out, re.M)
