@@ -109,7 +109,8 @@ def apply(source, target, FUNCTION: tl.constexpr):
 
 @pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "tree_sum"])
 def test_triton_has_the_references_bits(function, device):
-    x = normal((4, 1024), 7) if function == "tree_sum" else samples(function)
+    rows = torch.cat([normal((3, 1024), 7), torch.full((1, 1024), -0.0)])
+    x = rows if function == "tree_sum" else samples(function)
     expected = getattr(reference, function)(x)
     result = torch.empty_like(expected, device=device)
     apply((1,), source=x.to(device), target=result, FUNCTION=function)

@@ -82,7 +82,7 @@ def row_start(rows: RowsArgument, row: tl.tensor, ALIGNED: tl.constexpr) -> tl.t
 
 @triton.jit
 def aligned_start(base: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """`base + offset`, known to the compiler as 16-byte aligned if ALIGNED."""
+    """`base + offset`, known as 16-byte aligned if ALIGNED. Adding a scalar later loses that."""
     start = base + offset
     if ALIGNED:
         start = tl.multiple_of(start, 16)

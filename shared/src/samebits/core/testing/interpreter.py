@@ -23,6 +23,7 @@ def install_shim() -> None:
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     _sum_dots_in_order()
+    interpreter.ReduceOps.sum = _sum_keeping_negative_zero
     _type_comparisons_as_booleans()
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
@@ -58,6 +59,13 @@ def _sum_dots_in_order() -> None:
         return TensorHandle(total, tl.float32)
 
     InterpreterBuilder.create_dot = ordered_dot
+
+
+def _sum_keeping_negative_zero(reduction: Any, x: Any) -> Any:
+    data = x.handle.data
+    zero = np.array(-0.0).astype(data.dtype)  # NumPy would start from +0
+    total = np.sum(data, axis=reduction.axis, keepdims=reduction.keep_dims, initial=zero[()])
+    return reduction.to_tensor(total, x.dtype)
 
 
 def _type_comparisons_as_booleans() -> None:

@@ -221,7 +221,7 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 
 def _assert_raises(
-    kind: type[Exception], text: str, call: Callable[..., Any], **kwargs: Any
+    kind: type[Exception], text: str, call: Callable[..., Any], /, **kwargs: Any
 ) -> None:
     try:
         call(**kwargs)
