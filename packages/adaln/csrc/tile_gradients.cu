@@ -1,0 +1,224 @@
+// Backward in one pass. A block takes the tokens of one bank in one tile, in order. A thread keeps
+// eight columns throughout, so its sums stay in registers, and it copies its own columns of later
+// tokens to shared memory meanwhile, so those copies need no barrier.
+#include <cuda_pipeline.h>
+
+#include "gradient.cuh"
+#include "samebits/launch.cuh"
+
+namespace samebits::adaln {
+namespace {
+
+constexpr int kMaxThreads = 768;  // 80 registers each
+constexpr int kMaxTile = 256;
+
+// The inputs that are read for each token.
+enum Input { kX, kGradY, kGradGateCopy, kGradUpdated, kBranch };
+
+template <bool Norm, bool GateCopy, bool Residual>
+struct Inputs {
+  static constexpr int kCount = 2 * Norm + GateCopy + 2 * Residual;
+
+  __host__ __device__ static constexpr int place(Input input) {
+    return input <= kGradGateCopy ? input : kCount - 1 - (kBranch - input);
+  }
+};
+
+template <int N>
+struct Entry {
+  TokenState state;
+  const char* rows[N];
+  int token;
+};
+
+__device__ __forceinline__ void wait_for_oldest(int stages) {
+  switch (stages) {
+    case 2: return __pipeline_wait_prior(1);
+    case 3: return __pipeline_wait_prior(2);
+    case 4: return __pipeline_wait_prior(3);
+    default: return __pipeline_wait_prior(5);
+  }
+}
+
+// The number of threads before this one with `chosen`, and the block's number.
+__device__ __forceinline__ int2 rank_and_count(bool chosen) {
+  __shared__ int counts[kMaxThreads / kWarp];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const unsigned votes = __ballot_sync(kAllLanes, chosen);
+  if (lane == 0) counts[warp] = __popc(votes);
+  const int count = __syncthreads_count(chosen);
+  const int before = __reduce_add_sync(kAllLanes, lane < warp ? counts[lane] : 0);
+  return {before + __popc(votes & ((1u << lane) - 1)), count};
+}
+
+// Grid: folds.
+template <typename T, bool Norm, bool Weighted, bool GateCopy, bool Residual>
+__global__ void __launch_bounds__(kMaxThreads)
+    tile_kernel(Backward call, Tiling tiling, Partials partials, int stages) {
+  using In = Inputs<Norm, GateCopy, Residual>;
+  constexpr Dtype kType = kDtype<T>;
+  constexpr int kParts = sizeof(T) / 2;  // of 16 bytes in a vector
+  extern __shared__ uint4 ring[];        // [stages][inputs][parts][threads], then the entries
+  __shared__ float warp_sums[2][kWarp][2];
+  const int threads = blockDim.x, stage_size = In::kCount * kParts * threads;
+  auto* entries = reinterpret_cast<Entry<In::kCount>*>(ring + stages * stage_size);
+  const int width = call.shape.width, column = threadIdx.x * kVector;
+  const bool inside = column < width, has_updated = Residual && call.grad_updated.data;
+
+  // List the fold's tokens.
+  const Fold fold(tiling, blockIdx.x);
+  const int token = fold.first + threadIdx.x;
+  TokenState listed{0.0f, 0.0f, -1.0f, 0.0f};
+  if (threadIdx.x < fold.count) listed = call.state[token];
+  const auto [rank, count] = rank_and_count(listed.bank == fold.bank);
+  if (partials.used && threadIdx.x == 0) partials.used[blockIdx.x] = count > 0;
+  if (count == 0) return;
+  if (listed.bank == fold.bank) {
+    auto& entry = entries[rank];
+    const Place place = place_of(call.shape, token);
+    const auto list = [&](Input input, const View& view) {
+      entry.rows[In::place(input)] = row_of(view, place).data;
+    };
+    entry.state = listed, entry.token = token;
+    if (Norm) list(kX, call.x), list(kGradY, call.grad_y);
+    if (GateCopy) list(kGradGateCopy, call.grad_gate_copy);
+    if (Residual) list(kBranch, call.branch);
+    if (has_updated) list(kGradUpdated, call.grad_updated);
+  }
+  if (threadIdx.x < kWarp) {
+    for (auto& sums : warp_sums) sums[threadIdx.x][0] = sums[threadIdx.x][1] = 0.0f;
+  }
+  __syncthreads();
+
+  const auto fetch = [&, count = count](int k, uint4* stage) {
+    if (inside && k < count) {
+#pragma unroll
+      for (int at = 0; at < In::kCount * kParts; ++at) {
+        if (Residual && at / kParts == In::place(kGradUpdated) && !has_updated) continue;
+        const char* source = entries[k].rows[at / kParts] + column * sizeof(T) + at % kParts * 16;
+        __pipeline_memcpy_async(stage + at * threads, source, 16);
+      }
+    }
+    __pipeline_commit();
+  };
+  uint4* const first_stage = ring + threadIdx.x;
+  for (int k = 0; k < stages; ++k) fetch(k, first_stage + k * stage_size);
+
+  const Place place = place_of(call.shape, fold.first, fold.bank);
+  const Row gate = row_of(call.tables.gate, place), scale = row_of(call.tables.scale, place);
+  const Row weight = row_of(call.tables.weight, {});
+  Floats factor, sums[kTables] = {};
+  const auto load_factor = [&] {
+    load<true>(scale, column, width, factor);
+    each([&](int i) { factor[i] += 1.0f; });
+  };
+  constexpr bool kKeepsFactor = !(Weighted && Residual);  // four sums leave no room for it
+  if (Norm && kKeepsFactor && inside) load_factor();
+
+  uint4* stage = first_stage;
+  const auto read = [&](Input input, Floats& values) {
+    Vector<true> vector;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      vector.set_half(part, stage[(In::place(input) * kParts + part) * threads]);
+    }
+    vector.decode(kType, values);
+  };
+#pragma unroll 1
+  for (int k = 0; k < count; ++k) {
+    const TokenState state = entries[k].state;
+    wait_for_oldest(stages);
+    Floats g = {}, other;
+    if constexpr (Norm) {
+      Floats n;
+      float sum_g = 0.0f, sum_gn = 0.0f;
+      if (inside) {
+        read(kX, n), read(kGradY, g);
+        normalise(n, state);
+        if (Weighted) load<true>(weight, column, width, other);
+        if (!kKeepsFactor) load_factor();
+        each([&](int i) {
+          sums[kShift][i] += g[i];
+          sums[kScale][i] += g[i] * (Weighted ? n[i] * other[i] : n[i]);
+          g[i] *= factor[i];
+          if (Weighted) sums[kWeight][i] += g[i] * n[i], g[i] *= other[i];
+          other[i] = g[i] * n[i];
+        });
+        sum_g = pairwise_sum(g), sum_gn = pairwise_sum(other);
+      }
+      // Two buffers in turn, so that one barrier a token is enough.
+      const int lane = threadIdx.x % kWarp;
+      float sum = pairwise_sums(sum_g, sum_gn);
+      if (lane < 2) warp_sums[k % 2][threadIdx.x / kWarp][lane] = sum;
+      __syncthreads();
+      sum = pairwise_sums(warp_sums[k % 2][lane][0], warp_sums[k % 2][lane][1]);
+      const Means means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
+      means.through_norm(g, n, state.rstd);
+    }
+    if (inside) {
+      const auto write = [&](const Output& output, const Floats& values) {
+        if (output.data) store<true>(row_of<T>(output, entries[k].token), column, width, values);
+      };
+      if constexpr (Residual) {
+        if (Norm) round_to(kType, g);
+        each([&](int i) { g[i] += state.zero; });
+        if (has_updated) {
+          read(kGradUpdated, other);
+          each([&](int i) { g[i] += other[i]; });
+          if (Norm) round_to(kType, g);
+        }
+        read(kBranch, other);
+        each([&](int i) { sums[kGate][i] += g[i] * other[i]; });
+        load<true>(gate, column, width, other);
+        each([&](int i) { other[i] *= g[i]; });
+        write(call.grad_branch, other);
+      } else if constexpr (GateCopy) {
+        read(kGradGateCopy, other);
+        each([&](int i) { sums[kGate][i] += other[i]; });
+      }
+      write(call.grad_x, g);
+    }
+    fetch(k + stages, stage);
+    stage += stage_size;
+    if (stage == first_stage + stages * stage_size) stage = first_stage;
+  }
+
+#pragma unroll
+  for (int table = 0; table < kTables; ++table) {
+    if (inside && partials.of[table]) {
+      store<true>(partial_row(partials, table, blockIdx.x, width), column, width, sums[table]);
+    }
+  }
+}
+
+template <typename T, bool Norm, bool Weighted, bool GateCopy, bool Residual>
+void launch_tiles(const Backward& call, const Tiling& tiling, const Partials& partials, int threads,
+                  int stages, Stream stream) {
+  constexpr int kInputs = Inputs<Norm, GateCopy, Residual>::kCount;
+  const int shared_bytes =
+      stages * kInputs * threads * kVector * sizeof(T) + tiling.tile * sizeof(Entry<kInputs>);
+  launch(tile_kernel<T, Norm, Weighted, GateCopy, Residual>,
+         {fold_count(tiling), threads, shared_bytes}, stream, call, tiling, partials, stages);
+}
+
+}  // namespace
+
+void tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
+                    int threads, int stages, Stream stream) {
+  if (threads * kVector < call.shape.width || threads < tiling.tile || tiling.tile > kMaxTile) {
+    throw std::invalid_argument("samebits: threads must cover the row and the tile");
+  }
+  with_float_type(call.grad_x.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto run = [&](auto launcher) { launcher(call, tiling, partials, threads, stages, stream); };
+    if (!call.grad_y.data) return run(launch_tiles<T, false, false, false, true>);
+    if (call.grad_gate_copy.data) return run(launch_tiles<T, true, false, true, false>);
+    with_flag(call.tables.weight.data != nullptr, [&](auto weighted) {
+      constexpr bool kWeighted = decltype(weighted)::value;
+      call.branch.data ? run(launch_tiles<T, true, kWeighted, false, true>)
+                       : run(launch_tiles<T, true, kWeighted, false, false>);
+    });
+  });
+}
+
+}  // namespace samebits::adaln

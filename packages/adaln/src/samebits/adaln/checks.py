@@ -1,0 +1,128 @@
+"""Checks the public functions' arguments, and brings them into the form that backends take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.adaln.calls import Modulate
+from samebits.adaln.layout import layout_of, tables_of
+from samebits.core.arguments import FLOATS, INTEGERS, check_choice, check_number, check_tensor
+
+_FLOAT32 = torch.finfo(torch.float32)
+_INDEX_TYPES = (*INTEGERS, torch.bool)
+
+
+def check_tokens(name: str, x: Any) -> None:
+    check_tensor(name, x, FLOATS)
+    if x.ndim != 3 or x.shape[2] == 0:
+        raise ValueError(f"{name} must be [B, S, H] with H at least 1, got {list(x.shape)}")
+
+
+def check_branch(branch: Any, residual: Tensor) -> None:
+    check_tensor("branch", branch, FLOATS, residual.device)
+    if branch.shape != residual.shape:
+        raise ValueError(
+            f"branch must have the residual's shape {list(residual.shape)}, "
+            f"got {list(branch.shape)}"
+        )
+
+
+def check_modulation(modulation: Any, x: Tensor, index: Tensor | None) -> None:
+    check_tensor("modulation", modulation, FLOATS, x.device)
+    batch, _, width = x.shape
+    expected = (batch if index is None else 2 * batch, 3 * width)
+    if modulation.shape != expected:
+        form = "[B, 3H] without an index" if index is None else "[2B, 3H] with an index"
+        raise ValueError(
+            f"modulation must be {form}, which is {list(expected)} here; "
+            f"got {list(modulation.shape)}"
+        )
+
+
+def check_norm(norm: Any, weight: Any, x: Tensor) -> None:
+    check_choice("norm", norm, ("layer", "rms"))
+    if weight is not None:
+        check_tensor("weight", weight, FLOATS, x.device)
+        if weight.shape != x.shape[2:]:
+            raise ValueError(f"weight must be [H] = [{x.shape[2]}], got {list(weight.shape)}")
+
+
+def check_orders(rounding: Any, grad_order: Any) -> None:
+    check_choice("rounding", rounding, ("once", "eager"))
+    check_choice("grad_order", grad_order, ("tiled", "sequential"))
+
+
+def checked_eps(eps: Any) -> float:
+    eps = check_number("eps", eps, 0.0, _FLOAT32.max)
+    if eps < _FLOAT32.tiny:
+        raise ValueError(
+            f"eps must be at least {_FLOAT32.tiny:g}, got {eps}, which is 0 or underflows in float32"
+        )
+    return eps
+
+
+def checked_index(index: Any, x: Tensor) -> Tensor | None:
+    if index is None:
+        return None
+    check_tensor("index", index, _INDEX_TYPES, x.device)
+    batch, length, _ = x.shape
+    shape = index.shape
+    if len(shape) not in (1, 2) or (len(shape) == 2 and shape[0] != 1 and shape[0] != batch):
+        raise ValueError(
+            f"index must be [S], [1, S] or [B, S] with B = {batch} and S = {length}, "
+            f"got {list(shape)}"
+        )
+    if shape[-1] != length:
+        cause = "longer" if shape[-1] > length else "shorter"
+        raise ValueError(f"index is {cause} than the sequence: {shape[-1]} against {length}")
+    usable = index.itemsize >= 4 or index.dtype is torch.bool
+    return (index if usable else index.int()).contiguous()
+
+
+def checked_rows_by(x: Tensor, index: Tensor | None, tables: dict[str, Any]) -> str:
+    """How tokens choose among the tables' rows, which must be the same for all of them."""
+    (first, table), *others = tables.items()
+    rows_by = _rows_by(first, table, x, index)
+    for name, other in others:
+        if _rows_by(name, other, x, index) != rows_by or other.shape[0] != table.shape[0]:
+            raise ValueError(
+                f"{name} must have the same rows as {first} {list(table.shape)}, "
+                f"got {list(other.shape)}"
+            )
+    return rows_by
+
+
+def check_values(call: Modulate) -> None:
+    """Reads the index, so on a GPU it waits, and runs only on request."""
+    if call.index is None or not (call.validate or call.x.is_cpu) or call.x.numel() == 0:
+        return
+    banks, index = layout_of(call, tables_of(call)).banks, call.index.long()
+    bad = index[(index < 0) | (index >= banks)]
+    if bad.numel():
+        raise ValueError(f"index must be in [0, {banks}), got {bad[0].item()}")
+
+
+def _rows_by(name: str, table: Any, x: Tensor, index: Tensor | None) -> str:
+    check_tensor(name, table, FLOATS, x.device)
+    batch, length, width = x.shape
+    shape = table.shape
+    if index is not None:
+        if len(shape) != 2 or shape[0] == 0 or shape[1] != width:
+            raise ValueError(
+                f"{name} must be [R, H] beside an index, with R at least 1 and H = {width}; "
+                f"got {list(shape)}"
+            )
+        return "shared"
+    if len(shape) in (2, 3) and shape[-1] == width:
+        if len(shape) == 2 or shape[1] == 1:
+            if shape[0] == batch:
+                return "sample"
+            if shape[0] == 1:
+                return "shared"
+        elif shape[0] == batch and shape[1] == length:
+            return "token"
+    raise ValueError(
+        f"{name} must be [B, H], [B, 1, H], [1, H], [1, 1, H] or [B, S, H] without an index, "
+        f"where [B, S, H] is {list(x.shape)}; got {list(shape)}"
+    )

@@ -1,0 +1,165 @@
+"""The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.adaln.calls import Gradients, Modulate, Modulated, ModulateGrad
+from samebits.adaln.layout import Tables, layout_of, tables_of
+from samebits.adaln.plan import (
+    allocate_partials,
+    allocate_used,
+    fill_gradients_without_tokens,
+    fill_without_tokens,
+    one_pass_tiling,
+    plan_backward,
+    unsupported,
+)
+from samebits.adaln.views import VECTOR, View, all_aligned, table_views, token_views
+from samebits.core.cuda import DTYPE_CODES, pointer, stream_struct
+
+__all__ = ["modulate", "modulate_backward", "unsupported"]
+
+_C = importlib.import_module("samebits.adaln._C")
+
+_WARP = 32
+_VECTORS_A_THREAD = 4
+_STATIC_SHARED = 1024  # bytes; also what the system keeps for each block
+_ENTRY = 64  # bytes of shared memory for each position of a tile
+TUNE = {"prefetch": 0, "blocks": 2, "stages": 4}
+
+
+def row_threads(width: int) -> int:
+    """For a block that takes one token. No bit depends on it."""
+    return max(_WARP, 1 << (-(-width // (_VECTORS_A_THREAD * VECTOR)) - 1).bit_length())
+
+
+def tile_threads(width: int, tile: int) -> int:
+    """For a block that takes a tile. No bit depends on it."""
+    return -(-max(width // VECTOR, tile) // _WARP) * _WARP
+
+
+def modulate(call: Modulate, out: Modulated) -> None:
+    if call.x.numel() == 0:
+        return fill_without_tokens(call, out)
+    tables = tables_of(call)
+    layout, index = layout_of(call, tables), call.index
+    views = token_views(call.x, call.branch) + table_views(tables, call.rows_by, layout)
+    x, branch, *table_structs = map(_view_struct, views)
+    arguments = (
+        (layout.tokens, call.x.shape[1], layout.width, layout.banks),
+        x,
+        branch,
+        table_structs,
+        (0, 0, 0) if index is None else (index.data_ptr(), DTYPE_CODES[index.dtype], index.numel()),
+        call.norm == "layer",
+        call.rounding == "eager",
+        call.eps,
+        *map(_output_struct, (out.y, out.updated, out.gate_copy)),
+        out.state.data_ptr(),
+    )
+    aligned = all_aligned(layout.width, views)
+    _C.forward(
+        arguments,
+        aligned,
+        row_threads(layout.width),
+        TUNE["prefetch"],
+        TUNE["blocks"],
+        stream_struct(call.x),
+    )
+
+
+def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
+    if call.state.numel() == 0:
+        return fill_gradients_without_tokens(call, out)
+    plan, stream = plan_backward(call, out), stream_struct(call.state)
+    width = plan.layout.width
+    inputs = token_views(
+        call.x, call.branch, call.grad_y, call.grad_updated, plan.grad_gate_by_token
+    )
+    tables = table_views(plan.tables._replace(shift=None), call.rows_by, plan.layout)
+    aligned = all_aligned(width, inputs + tables)
+    x, branch, *upstream = map(_view_struct, inputs)
+    arguments = (
+        (plan.layout.tokens, call.state.shape[1], width, plan.layout.banks),
+        call.state.data_ptr(),
+        x,
+        branch,
+        tuple(map(_view_struct, tables)),
+        call.norm == "layer",
+        1 / width,
+        *upstream,
+        _output_struct(out.x),
+        _output_struct(out.branch),
+    )
+    sums, used = allocate_partials(call, plan), None
+
+    tiling = one_pass_tiling(call, out, plan) if aligned else None
+    shape = tiling and _tile_shape(inputs, tiling.tile, stream[0])
+    folded = bool(shape) and tiling is plan.tiling
+    if shape:
+        used = allocate_used(call, plan) if folded else None
+        partials = tuple(map(pointer, (*sums, used))) if folded else (0,) * 5
+        _C.tile_gradients(arguments, tiling, partials, *shape, stream)
+    elif out.x is not None or _any(plan.per_token):
+        _C.token_gradients(arguments, _outputs(plan.per_token), aligned, row_threads(width), stream)
+
+    partials = tuple(map(pointer, (*sums, used)))
+    if any(plan.summed) and not folded:
+        _C.fold_tokens(arguments, plan.tiling, partials, aligned, stream)
+    if _any(plan.folded):
+        (gate,) = token_views(plan.grad_gate_by_group)
+        _C.fold_tiles(
+            plan.tiling, width, partials, _view_struct(gate), _outputs(plan.folded), stream
+        )
+
+
+def _tile_shape(inputs: list[View | None], tile: int, device_index: int) -> tuple[int, int] | None:
+    """(threads, stages) of the one-pass kernel, or None where it can't run."""
+    first, *others = (view.tensor for view in inputs if view is not None)
+    if any(other.dtype != first.dtype for other in others):
+        return None
+    threads = tile_threads(first.shape[-1], tile)
+    # A residual update keeps a place for its upstream gradient, even an absent one.
+    places = 1 + len(others) + (inputs[1] is not None and inputs[3] is None)
+    stage = places * threads * VECTOR * first.itemsize
+    for blocks in (2, 1) if threads <= 384 else (1,):  # as many as the registers allow
+        room = _shared_memory(device_index) // blocks - 2 * _STATIC_SHARED - tile * _ENTRY
+        if room >= 2 * stage:
+            return threads, min(room // stage, TUNE["stages"]) if room // stage != 5 else min(
+                4, TUNE["stages"]
+            )
+    return None
+
+
+@cache
+def _shared_memory(device_index: int) -> int:
+    properties: Any = torch.cuda.get_device_properties(device_index)
+    return properties.shared_memory_per_multiprocessor
+
+
+def _any(tables: Tables) -> bool:
+    return any(table is not None for table in tables)
+
+
+def _outputs(tables: Tables) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(_output_struct, tables))
+
+
+def _view_struct(view: View | None) -> tuple[int, ...]:
+    if view is None:
+        return 0, 0, 0, 0, 0
+    tensor, sample, position, bank = view
+    size = tensor.itemsize
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], sample * size, position * size, bank * size
+
+
+def _output_struct(tensor: Tensor | None) -> tuple[int, ...]:
+    """A contiguous tensor, or some of the columns of a matrix."""
+    if tensor is None:
+        return 0, 0, 0
+    stride = tensor.stride(0) if tensor.ndim == 2 else tensor.shape[-1]
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], stride * tensor.itemsize

@@ -1,0 +1,195 @@
+"""The public functions and their gradient."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from samebits.adaln import checks
+from samebits.adaln.calls import (
+    Modulate,
+    Modulated,
+    ModulateGrad,
+    allocate_gradients,
+    allocate_modulated,
+)
+from samebits.adaln.contract import ADALN
+from samebits.core.op import Backward, Gradient, Op, Step
+
+Norm = Literal["layer", "rms"]
+Rounding = Literal["once", "eager"]
+GradOrder = Literal["tiled", "sequential"]
+
+
+def adaln(
+    x: Tensor,
+    modulation: Tensor,
+    index: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    rounding: Rounding = "once",
+    grad_order: GradOrder = "tiled",
+    validate: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm(x) * (1 + scale) + shift` and a copy of the gate, in Qwen-Image's form.
+
+    Args:
+        x: `[B, S, H]` in float32, bfloat16 or float16.
+        modulation: shift, scale and gate side by side: `[B, 3H]`, or `[2B, 3H]` with an index.
+        index: 0 or 1 for each token, `[B, S]`, `[1, S]` or `[S]`. Sample b reads row
+            `index * B + b`, and the gate comes back `[B, S, H]` in place of `[B, 1, H]`.
+        eps: added to the variance.
+        rounding: "once", or "eager" to round to x's type wherever eager PyTorch would.
+        grad_order: how the tokens' terms of the modulation's gradient are added. "sequential" takes
+            them one at a time; "tiled" is faster.
+        validate: on a GPU, wait and raise for a bad index; else its token's results are NaN.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
+    """
+    checks.check_tokens("x", x)
+    index = checks.checked_index(index, x)
+    checks.check_modulation(modulation, x, index)
+    checks.check_orders(rounding, grad_order)
+    options = ("sample", "layer", checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    out = _adaln(Modulate(x, None, modulation, None, None, None, None, index, *options), backend)
+    return _present(out.y), _present(out.gate_copy)
+
+
+def modulate(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    index: Tensor | None = None,
+    *,
+    norm: Norm = "layer",
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    rounding: Rounding = "once",
+    grad_order: GradOrder = "tiled",
+    validate: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`norm(x) * weight * (1 + scale[row]) + shift[row]`, in x's type. Other options are `adaln`'s.
+
+    Args:
+        x: `[B, S, H]`. It and each other tensor may be float32, bfloat16 or float16.
+        scale, shift: one row for each sample (`[B, H]` or `[B, 1, H]`), for each token
+            (`[B, S, H]`) or for all (`[1, H]` or `[1, 1, H]`); or `[R, H]` with an index.
+        index: each token's row, `[B, S]`, `[1, S]` or `[S]`.
+        norm: "layer" or "rms".
+        weight: the norm's, `[H]`.
+    """
+    checks.check_tokens("x", x)
+    index = checks.checked_index(index, x)
+    tables = {"scale": scale} if shift is None else {"scale": scale, "shift": shift}
+    rows_by = checks.checked_rows_by(x, index, tables)
+    checks.check_norm(norm, weight, x)
+    checks.check_orders(rounding, grad_order)
+    options = (rows_by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = Modulate(x, None, None, shift, scale, None, weight, index, *options)
+    return _present(_modulate(call, backend).y)
+
+
+def gated_residual(
+    residual: Tensor,
+    branch: Tensor,
+    gate: Tensor,
+    index: Tensor | None = None,
+    *,
+    rounding: Rounding = "once",
+    grad_order: GradOrder = "tiled",
+    validate: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`residual + gate[row] * branch`, in the residual's type.
+
+    `residual` and `branch` are `[B, S, H]`. `gate` and `index` choose rows as in `modulate`.
+    """
+    checks.check_tokens("residual", residual)
+    checks.check_branch(branch, residual)
+    index = checks.checked_index(index, residual)
+    rows_by = checks.checked_rows_by(residual, index, {"gate": gate})
+    checks.check_orders(rounding, grad_order)
+    options = (rows_by, None, 0.0, rounding, grad_order, bool(validate))
+    call = Modulate(residual, branch, None, None, None, gate, None, index, *options)
+    return _present(_gated_residual(call, backend).updated)
+
+
+def gated_residual_modulate(
+    residual: Tensor,
+    branch: Tensor,
+    gate: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    index: Tensor | None = None,
+    *,
+    norm: Norm = "layer",
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    rounding: Rounding = "once",
+    grad_order: GradOrder = "tiled",
+    validate: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`x = gated_residual(residual, branch, gate)` and `modulate(x, scale, shift)` in one pass.
+
+    Both results and all gradients have the bits of the two calls. The tables have the same rows.
+    """
+    checks.check_tokens("residual", residual)
+    checks.check_branch(branch, residual)
+    index = checks.checked_index(index, residual)
+    tables = {"gate": gate, "scale": scale} | ({} if shift is None else {"shift": shift})
+    rows_by = checks.checked_rows_by(residual, index, tables)
+    checks.check_norm(norm, weight, residual)
+    checks.check_orders(rounding, grad_order)
+    options = (rows_by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = Modulate(residual, branch, None, shift, scale, gate, weight, index, *options)
+    out = _gated_residual_modulate(call, backend)
+    return _present(out.updated), _present(out.y)
+
+
+def _present(output: Tensor | None) -> Tensor:
+    assert output is not None
+    return output
+
+
+def _gradients(backward: Backward[Modulate, Modulated]) -> dict[str, Tensor | None]:
+    call, out, grads, needs = backward.call, backward.out, backward.grads, backward.needs
+    x = call.x if call.branch is None else out.updated
+    if grads.y is None:
+        x, call = None, call._replace(shift=None, scale=None, weight=None)
+    inputs = needs & {"x", "branch"}
+    result = backward.run(
+        ModulateGrad(
+            out.state,
+            x,
+            call.branch,
+            call.modulation,
+            call.shift,
+            call.scale,
+            call.gate,
+            call.weight,
+            grads.y,
+            grads.updated,
+            grads.gate_copy,
+            call.rows_by,
+            call.norm,
+            call.grad_order,
+            indexed=call.index is not None,
+            needs_inputs=bool(inputs),
+            needs_tables=needs != inputs,
+        )
+    )
+    return result._asdict()
+
+
+def _op(name: str, *saves: str) -> Op[Modulate, Modulated]:
+    step = Step("modulate_backward", allocate_gradients)
+    gradient = Gradient(step, _gradients, saves=(*saves, "index", "state"), constants=("state",))
+    return Op(ADALN, name, Step("modulate", allocate_modulated, checks.check_values), gradient)
+
+
+_NORM, _RESIDUAL = ("shift", "scale", "weight"), ("branch", "gate")
+_adaln = _op("adaln", "x", "modulation")
+_modulate = _op("modulate", "x", *_NORM)
+_gated_residual = _op("gated_residual", *_RESIDUAL)
+_gated_residual_modulate = _op("gated_residual_modulate", "updated", *_RESIDUAL, *_NORM)

@@ -1,0 +1,58 @@
+"""The same functions in plain PyTorch, independent of the contract. Give them float64 inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def adaln(
+    x: Tensor, modulation: Tensor, index: Tensor | None = None, *, eps: float = 1e-6, **_: Any
+) -> tuple[Tensor, Tensor]:
+    rows = modulation[:, None]
+    if index is not None:
+        rows = torch.where(index[..., None] == 0, rows[: len(x)], rows[len(x) :])
+    shift, scale, gate = rows.chunk(3, -1)
+    return functional.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift, gate
+
+
+def modulate(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    index: Tensor | None = None,
+    *,
+    norm: str = "layer",
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    **_: Any,
+) -> Tensor:
+    normalise = functional.layer_norm if norm == "layer" else functional.rms_norm
+    y = normalise(x, x.shape[-1:], weight, eps=eps) * (1 + _rows(scale, index))
+    return y if shift is None else y + _rows(shift, index)
+
+
+def gated_residual(
+    residual: Tensor, branch: Tensor, gate: Tensor, index: Tensor | None = None, **_: Any
+) -> Tensor:
+    return residual + _rows(gate, index) * branch
+
+
+def gated_residual_modulate(
+    residual: Tensor,
+    branch: Tensor,
+    gate: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    index: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    x = gated_residual(residual, branch, gate, index)
+    return x, modulate(x, scale, shift, index, **options)
+
+
+def _rows(table: Tensor, index: Tensor | None) -> Tensor:
+    if index is not None:
+        return table[index.long()]
+    return table[:, None] if table.ndim == 2 else table

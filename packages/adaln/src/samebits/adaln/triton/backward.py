@@ -1,0 +1,217 @@
+"""Backward: the inputs' gradients, a tile or a token to a program."""
+
+import triton
+import triton.language as tl
+
+from samebits.adaln.calls import Gradients, ModulateGrad
+from samebits.adaln.plan import (
+    allocate_partials,
+    allocate_used,
+    fill_gradients_without_tokens,
+    one_pass_tiling,
+    plan_backward,
+)
+from samebits.adaln.triton.folds import fold_tiles, fold_tokens, tokens_of_fold
+from samebits.adaln.triton.rows import (
+    STATE_WIDTH,
+    Operands,
+    arguments_of,
+    load_row,
+    padded,
+    place_of,
+    rounded,
+    store_row,
+    warps_for,
+)
+from samebits.adaln.views import all_aligned, table_views, token_views
+from samebits.core.triton import Kernel
+
+TILE_COLUMNS_A_THREAD = 32
+TOKEN_COLUMNS_A_THREAD = 16
+_RING_BYTES = 96 * 1024  # of shared memory for later tokens; every supported GPU has that much
+TUNE = {"stages": 4}
+
+
+def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
+    if call.state.numel() == 0:
+        return fill_gradients_without_tokens(call, out)
+    plan = plan_backward(call, out)
+    layout, width = plan.layout, plan.layout.width
+    inputs = token_views(
+        call.x, call.branch, call.grad_y, call.grad_updated, plan.grad_gate_by_token
+    )
+    views = inputs + table_views(plan.tables, call.rows_by, layout)[1:]
+    operands = Operands._make([*arguments_of(views), call.state, out.x, out.branch])
+    aligned = all_aligned(width, views)
+    common = {
+        "operands": operands,
+        "length": call.state.shape[1],
+        "CENTRED": call.norm == "layer",
+        "WIDTH": width,
+        "PADDED": padded(width),
+        "ALIGNED": aligned,
+    }
+    sums, used = allocate_partials(call, plan), None
+
+    tiling = one_pass_tiling(call, out, plan) if aligned else None
+    folded = tiling is plan.tiling
+    if tiling is not None:
+        used = allocate_used(call, plan) if folded else None
+        stage = padded(width) * sum(each.tensor.itemsize for each in inputs if each is not None)
+        _tile_gradients(
+            (tiling.folds,),
+            **common,
+            group_length=tiling.length,
+            banks=tiling.banks,
+            tile=tiling.tile,
+            partials=tuple(sums) if folded else (None,) * 4,
+            used=used,
+            STAGES=min(TUNE["stages"], 1 + _RING_BYTES // stage),
+            num_warps=warps_for(width, TILE_COLUMNS_A_THREAD),
+        )
+    elif out.x is not None or any(grad is not None for grad in plan.per_token):
+        warps = warps_for(width, TOKEN_COLUMNS_A_THREAD)
+        _token_gradients((layout.tokens,), **common, grads=tuple(plan.per_token), num_warps=warps)
+
+    if any(plan.summed) and not folded:
+        fold_tokens(plan, operands, call.state.shape[1], sums, aligned)
+    if any(grad is not None for grad in plan.folded):
+        fold_tiles(plan, sums, used)
+
+
+@triton.jit
+def _pairwise_sums(values: tl.tensor) -> tl.tensor:
+    """Sums `[2^n, k]` down its columns, adding neighbours."""
+    for _ in tl.static_range(16):
+        if values.shape[0] > 1:
+            values = tl.sum(tl.reshape(values, (values.shape[0] // 2, 2, values.shape[1])), axis=1)
+    return values + 0.0
+
+
+@triton.jit
+def _load_tables(
+    operands: Operands,
+    place: tl.tuple,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    factor, gate, weight = 1.0, 1.0, 1.0
+    if operands.grad_y is not None:
+        factor = 1.0 + load_row(operands.scale, place, column, WIDTH, ALIGNED)
+    if operands.branch is not None:
+        gate = load_row(operands.gate, place, column, WIDTH, ALIGNED)
+    if operands.weight is not None:
+        weight = load_row(operands.weight, place, column, WIDTH, ALIGNED)
+    return factor, gate, weight
+
+
+@triton.jit
+def _one_token(
+    operands: Operands,
+    tables: tl.tuple,
+    token: tl.tensor,
+    place: tl.tuple,
+    column: tl.tensor,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Writes a token's gradients, and returns its terms for the shift, scale, gate and weight."""
+    factor, gate, weight = tables
+    state = operands.state + token.to(tl.int64) * STATE_WIDTH
+    grad = tl.zeros(column.shape, tl.float32)
+    of_shift, of_scale, of_gate, of_weight = grad, grad, grad, grad
+    if operands.grad_y is not None:
+        rstd = tl.load(state + 1)
+        n = (load_row(operands.x, place, column, WIDTH, ALIGNED) - tl.load(state)) * rstd
+        of_shift = load_row(operands.grad_y, place, column, WIDTH, ALIGNED)
+        of_scale, of_weight = of_shift * (n * weight), of_shift * factor * n
+        g = of_shift * factor * weight
+        gn = tl.where(column < WIDTH, g * n, 0.0)
+        if CENTRED:
+            sums = _pairwise_sums(tl.join(tl.where(column < WIDTH, g, 0.0), gn))
+            mean_g, mean_gn = tl.split(sums * (1.0 / WIDTH))
+            g -= mean_g
+        else:
+            mean_gn = tl.reshape(_pairwise_sums(gn[:, None]), (1,)) * (1.0 / WIDTH)
+        grad = (g - n * mean_gn) * rstd + 0.0
+    if operands.branch is not None:
+        grad = rounded(grad, operands.grad_x) + tl.load(state + 3)
+        if operands.grad_updated is not None:
+            grad += load_row(operands.grad_updated, place, column, WIDTH, ALIGNED)
+            grad = rounded(grad, operands.grad_x)
+        of_gate = grad * load_row(operands.branch, place, column, WIDTH, ALIGNED)
+        store_row(operands.grad_branch, token, column, grad * gate, WIDTH, ALIGNED)
+    elif operands.grad_gate_copy is not None:
+        of_gate = load_row(operands.grad_gate_copy, place, column, WIDTH, ALIGNED)
+    store_row(operands.grad_x, token, column, grad, WIDTH, ALIGNED)
+    return of_shift, of_scale, of_gate, of_weight
+
+
+@Kernel
+def _token_gradients(
+    operands: Operands,
+    length: tl.int32,
+    grads: tl.tuple,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: tokens. `grads` are those of tables with a row for each token."""
+    token, column = tl.program_id(0), tl.arange(0, PADDED)
+    bank = tl.load(operands.state + token.to(tl.int64) * STATE_WIDTH + 2).to(tl.int32)
+    place = place_of(token, length, bank)
+    tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
+    terms = _one_token(operands, tables, token, place, column, CENTRED, WIDTH, ALIGNED)
+    for table in tl.static_range(3):
+        store_row(grads[table], token, column, terms[table] + 0.0, WIDTH, ALIGNED)
+
+
+@Kernel
+def _tile_gradients(
+    operands: Operands,
+    length: tl.int32,
+    group_length: tl.int32,
+    banks: tl.int32,
+    tile: tl.int32,
+    partials: tl.tuple,
+    used: tl.tensor,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Grid: folds. A program takes the tokens of one bank in one tile, in order."""
+    fold, column = tl.program_id(0), tl.arange(0, PADDED)
+    first, count, bank = tokens_of_fold(fold, group_length, banks, tile)
+    place = place_of(first, length, bank)
+    tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
+    shift = tl.zeros((PADDED,), tl.float32)
+    scale, gate, weight = shift, shift, shift
+    found = 0
+    for start in range(0, count, 32):
+        # One bit for each token of the bank, so that the loop below has no holes to pipeline.
+        at, base = tl.arange(0, 32), first + start
+        fields = operands.state + (base + at).to(tl.int64) * STATE_WIDTH
+        mine = tl.load(fields + 2, mask=start + at < count, other=-1.0) == bank
+        left, chosen = tl.sum(mine.to(tl.int32) << at), tl.sum(mine.to(tl.int32))
+        found += chosen
+        for _ in tl.range(chosen, num_stages=STAGES):
+            lowest = left & -left
+            left ^= lowest
+            exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
+            token = base + (exponent - 127)
+            here = place_of(token, length, bank)
+            terms = _one_token(operands, tables, token, here, column, CENTRED, WIDTH, ALIGNED)
+            shift, scale = shift + terms[0], scale + terms[1]
+            gate, weight = gate + terms[2], weight + terms[3]
+    if used is not None:
+        tl.store(used + fold, found > 0)
+    if found > 0:
+        sums = (shift, scale, gate, weight)
+        for table in tl.static_range(4):
+            inside = tl.where(column < WIDTH, sums[table], 0.0)  # frees the padding's registers
+            store_row(partials[table], fold, column, inside, WIDTH, ALIGNED)

@@ -1,0 +1,142 @@
+"""Forward: a program holds one token's row in registers."""
+
+import triton
+import triton.language as tl
+
+from samebits.adaln.calls import Modulate, Modulated
+from samebits.adaln.layout import layout_of, tables_of
+from samebits.adaln.plan import fill_without_tokens
+from samebits.adaln.triton.rows import (
+    STATE_WIDTH,
+    ViewArgument,
+    arguments_of,
+    load_bits,
+    load_row,
+    padded,
+    place_of,
+    rounded,
+    store_row,
+    warps_for,
+)
+from samebits.adaln.views import all_aligned, table_views, token_views
+from samebits.core.numerics.triton import nan, tree_sum
+from samebits.core.triton import Kernel
+
+COLUMNS_A_THREAD = 32
+
+
+def modulate(call: Modulate, out: Modulated) -> None:
+    if call.x.numel() == 0:
+        return fill_without_tokens(call, out)
+    tables = tables_of(call)
+    layout = layout_of(call, tables)
+    views = token_views(call.x, call.branch) + table_views(tables, call.rows_by, layout)
+    x, branch, shift, scale, gate, weight = arguments_of(views)
+    _modulate(
+        (layout.tokens,),
+        x=x,
+        branch=branch,
+        shift=shift,
+        scale=scale,
+        gate=gate,
+        weight=weight,
+        index=call.index,
+        period=0 if call.index is None else call.index.numel(),
+        length=call.x.shape[1],
+        banks=layout.banks,
+        eps=call.eps,
+        y=out.y,
+        updated=out.updated,
+        gate_copy=out.gate_copy,
+        state=out.state,
+        CENTRED=call.norm == "layer",
+        EAGER=call.rounding == "eager",
+        WIDTH=layout.width,
+        PADDED=padded(layout.width),
+        ALIGNED=all_aligned(layout.width, views),
+        num_warps=warps_for(layout.width, COLUMNS_A_THREAD),
+    )
+
+
+@triton.jit
+def _mean(values: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    total = tree_sum(tl.where(column < WIDTH, values, 0.0)[None, :])
+    return tl.div_rn(total, WIDTH * 1.0)
+
+
+@triton.jit
+def _nan_bits_where(bad: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Selects among integers, which keeps a signalling NaN as it is."""
+    integer: tl.constexpr = tl.int32 if values.dtype == tl.float32 else tl.int16
+    bits = values.to(integer, bitcast=True) | tl.where(bad, -1, 0).to(integer)
+    return bits.to(values.dtype, bitcast=True)
+
+
+@Kernel
+def _modulate(
+    x: ViewArgument,
+    branch: ViewArgument,
+    shift: ViewArgument,
+    scale: ViewArgument,
+    gate: ViewArgument,
+    weight: ViewArgument,
+    index: tl.tensor,
+    period: tl.int32,
+    length: tl.int32,
+    banks: tl.int32,
+    eps: tl.float32,
+    y: tl.tensor,
+    updated: tl.tensor,
+    gate_copy: tl.tensor,
+    state: tl.tensor,
+    CENTRED: tl.constexpr,
+    EAGER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Grid: tokens."""
+    token, column = tl.program_id(0), tl.arange(0, PADDED)
+    bank = tl.zeros((), tl.int32)
+    place, bad = place_of(token, length, bank), bank != 0
+    values = load_row(x, place, column, WIDTH, ALIGNED)
+    if branch is not None:
+        product = load_row(branch, place, column, WIDTH, ALIGNED)
+    if index is not None:
+        chosen = tl.load(index + token % period).to(tl.int64)
+        bad = (chosen < 0) | (chosen >= banks)
+        bank = tl.where(bad, 0, chosen).to(tl.int32)
+        place = place_of(token, length, bank)
+    zero = tl.where(bad, nan(), 0.0)
+
+    if branch is not None:
+        product *= load_row(gate, place, column, WIDTH, ALIGNED)
+        values = tl.where(bad, nan(), values + rounded(product, x.data, EAGER))
+        store_row(updated, token, column, values, WIDTH, ALIGNED)
+        values = rounded(values, x.data)
+    elif gate_copy is not None:
+        if index is not None:
+            bits = _nan_bits_where(bad, load_bits(gate, place, column, WIDTH, ALIGNED))
+            store_row(gate_copy, token, column, bits, WIDTH, ALIGNED)
+        elif place[1] == 0:
+            bits = load_bits(gate, place, column, WIDTH, ALIGNED)
+            store_row(gate_copy, place[0], column, bits, WIDTH, ALIGNED)
+
+    mean, rstd = tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32)
+    if y is not None:
+        if CENTRED:
+            mean = _mean(values, column, WIDTH)
+            values -= mean
+        rstd = tl.div_rn(1.0, tl.sqrt_rn(_mean(values * values, column, WIDTH) + eps)) + zero
+        values *= rstd
+        if weight is not None:
+            values *= load_row(weight, place, column, WIDTH, ALIGNED)
+        factor = rounded(1.0 + load_row(scale, place, column, WIDTH, ALIGNED), y, EAGER)
+        values = rounded(rounded(values, y, EAGER) * factor, y, EAGER)
+        if shift is not None:
+            values += load_row(shift, place, column, WIDTH, ALIGNED)
+        store_row(y, token, column, values, WIDTH, ALIGNED)
+    field = tl.arange(0, STATE_WIDTH)
+    of_index = tl.where(field == 2, bank.to(tl.float32), zero)
+    fields = tl.where(field == 0, mean, tl.where(field == 1, rstd, of_index))
+    tl.store(state + token.to(tl.int64) * STATE_WIDTH + field, fields)

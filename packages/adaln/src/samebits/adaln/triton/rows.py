@@ -1,0 +1,114 @@
+"""Reading and writing one token's row."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.adaln import calls
+from samebits.adaln.views import View
+from samebits.core.triton import _DISGUISE, aligned_start
+from samebits.core.triton import _undisguised as undisguised
+
+
+def disguised(value: int) -> int:
+    return value << 4 | _DISGUISE.value
+
+
+STATE_WIDTH = tl.constexpr(calls.STATE_WIDTH)
+
+
+class Operands(NamedTuple):
+    """Backward's tensors as one kernel argument. Those that are read are `ViewArgument`s."""
+
+    x: Any
+    branch: Any
+    grad_y: Any
+    grad_updated: Any
+    grad_gate_copy: Any
+    scale: Any
+    gate: Any
+    weight: Any
+    state: Any
+    grad_x: Any
+    grad_branch: Any
+
+
+class ViewArgument(NamedTuple):
+    """A `View` as one kernel argument. No stride specialises the kernel."""
+
+    data: Any
+    sample_stride: Any
+    position_stride: Any
+    bank_stride: Any
+
+
+def arguments_of(views: list[View | None]) -> list[ViewArgument | None]:
+    return [view and ViewArgument(view.tensor, *map(disguised, view[1:])) for view in views]
+
+
+def padded(width: int) -> int:
+    return 1 << (width - 1).bit_length()
+
+
+def warps_for(width: int, columns_a_thread: int) -> int:
+    """No bit depends on it."""
+    return min(max(padded(width) // (32 * columns_a_thread), 1), 32)
+
+
+@triton.jit
+def place_of(token: tl.tensor, length: tl.tensor, bank: tl.tensor) -> tl.tuple:
+    """The sample, position and bank of int32 tokens in sequences of `length`."""
+    sample = token // length
+    return sample, token - sample * length, bank
+
+
+@triton.jit
+def row_start(view: ViewArgument, place: tl.tuple, ALIGNED: tl.constexpr) -> tl.tensor:
+    offset = place[0] * undisguised(view.sample_stride) + place[2] * undisguised(view.bank_stride)
+    return aligned_start(view.data, offset + place[1] * undisguised(view.position_stride), ALIGNED)
+
+
+@triton.jit
+def load_bits(
+    view: ViewArgument,
+    place: tl.tuple,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(row_start(view, place, ALIGNED) + column, mask=column < WIDTH, other=0.0)
+
+
+@triton.jit
+def load_row(
+    view: ViewArgument,
+    place: tl.tuple,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """In float32, with +0 past the row's end."""
+    return load_bits(view, place, column, WIDTH, ALIGNED).to(tl.float32)
+
+
+@triton.jit
+def store_row(
+    dense: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    if dense is not None:
+        start = aligned_start(dense, row.to(tl.int64) * WIDTH, ALIGNED)
+        tl.store(start + column, values, mask=column < WIDTH)
+
+
+@triton.jit
+def rounded(values: tl.tensor, like: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
+    """Through the type that the pointer `like` points to."""
+    if WANTED:
+        values = values.to(like.dtype.element_ty).to(tl.float32)
+    return values
