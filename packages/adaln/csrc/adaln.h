@@ -81,10 +81,10 @@ struct Partials {
 // `aligned` says that every row of every tensor is made of whole, aligned vectors of 8 elements.
 void forward(const Forward& call, bool aligned, int threads, int prefetch, int blocks, Stream stream);
 
-// The inputs' gradients and the partials in one pass. It needs aligned rows, one dtype for all but
-// the tables, a thread for each vector and each position of a tile, and `stages` rows of each
-// input in shared memory.
-void tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
+// The inputs' gradients and the partials in one pass, for aligned rows. It needs one dtype for all
+// but the tables, a thread for each vector and each position of a tile, and shared memory for two
+// tokens. Without those it does nothing, and returns false.
+bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
                     int threads, int stages, Stream stream);
 
 // The inputs' gradients of any call, and those of tables with a row for each token.

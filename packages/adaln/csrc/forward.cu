@@ -1,6 +1,4 @@
 // Forward holds a token's row in registers, so it reads and writes each element once.
-#include <algorithm>
-
 #include "samebits/launch.cuh"
 #include "sums.cuh"
 
@@ -160,11 +158,6 @@ __global__ void __launch_bounds__(kMaxThreads, Blocks) forward_kernel(Forward ca
     });
   }
   if (threadIdx.x == 0) call.state[token] = state;
-}
-
-bool all_are(Dtype dtype, std::initializer_list<View> views) {
-  return std::all_of(views.begin(), views.end(),
-                     [dtype](const View& view) { return !view.data || view.dtype == dtype; });
 }
 
 // The usual mixes of types get kernels of their own.

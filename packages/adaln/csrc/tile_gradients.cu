@@ -10,7 +10,6 @@ namespace samebits::adaln {
 namespace {
 
 constexpr int kMaxThreads = 768;  // 80 registers each
-constexpr int kMaxTile = 256;
 
 // The inputs that are read for each token.
 enum Input { kX, kGradY, kGradGateCopy, kGradUpdated, kBranch };
@@ -22,6 +21,18 @@ struct Inputs {
   __host__ __device__ static constexpr int place(Input input) {
     return input <= kGradGateCopy ? input : kCount - 1 - (kBranch - input);
   }
+};
+
+struct alignas(16) Header {
+  float warp_sums[2][kWarp][2];
+  int counts[kWarp];
+  char* gate;  // the fold's row of it
+};
+
+// With all four sums, these don't fit a thread's registers.
+struct alignas(16) Parked {
+  Floats factor, weight_sums;
+  float4 gap;  // between threads, against bank conflicts
 };
 
 template <int N>
@@ -41,8 +52,7 @@ __device__ __forceinline__ void wait_for_oldest(int stages) {
 }
 
 // The number of threads before this one with `chosen`, and the block's number.
-__device__ __forceinline__ int2 rank_and_count(bool chosen) {
-  __shared__ int counts[kMaxThreads / kWarp];
+__device__ __forceinline__ int2 rank_and_count(bool chosen, int* counts) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const unsigned votes = __ballot_sync(kAllLanes, chosen);
   if (lane == 0) counts[warp] = __popc(votes);
@@ -58,10 +68,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   using In = Inputs<Norm, GateCopy, Residual>;
   constexpr Dtype kType = kDtype<T>;
   constexpr int kParts = sizeof(T) / 2;  // of 16 bytes in a vector
-  extern __shared__ uint4 ring[];        // [stages][inputs][parts][threads], then the entries
-  __shared__ float warp_sums[2][kWarp][2];
+  constexpr bool kParks = Weighted && Residual;
+  extern __shared__ Header shared[];  // then the ring, the parked values and the entries
   const int threads = blockDim.x, stage_size = In::kCount * kParts * threads;
-  auto* entries = reinterpret_cast<Entry<In::kCount>*>(ring + stages * stage_size);
+  auto& warp_sums = shared->warp_sums;
+  auto* ring = reinterpret_cast<uint4*>(shared + 1);  // [stages][inputs][parts][threads]
+  auto* parked = reinterpret_cast<Parked*>(ring + stages * stage_size);
+  auto* entries = reinterpret_cast<Entry<In::kCount>*>(parked + kParks * threads);
   const int width = call.shape.width, column = threadIdx.x * kVector;
   const bool inside = column < width, has_updated = Residual && call.grad_updated.data;
 
@@ -70,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int token = fold.first + threadIdx.x;
   TokenState listed{0.0f, 0.0f, -1.0f, 0.0f};
   if (threadIdx.x < fold.count) listed = call.state[token];
-  const auto [rank, count] = rank_and_count(listed.bank == fold.bank);
+  const auto [rank, count] = rank_and_count(listed.bank == fold.bank, shared->counts);
   if (partials.used && threadIdx.x == 0) partials.used[blockIdx.x] = count > 0;
   if (count == 0) return;
   if (listed.bank == fold.bank) {
@@ -85,6 +98,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (Residual) list(kBranch, call.branch);
     if (has_updated) list(kGradUpdated, call.grad_updated);
   }
+  const Place table_place = place_of(call.shape, fold.first, fold.bank);
+  if (Residual && threadIdx.x == 0) shared->gate = row_of(call.tables.gate, table_place).data;
   if (threadIdx.x < kWarp) {
     for (auto& sums : warp_sums) sums[threadIdx.x][0] = sums[threadIdx.x][1] = 0.0f;
   }
@@ -104,16 +119,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   uint4* const first_stage = ring + threadIdx.x;
   for (int k = 0; k < stages; ++k) fetch(k, first_stage + k * stage_size);
 
-  const Place place = place_of(call.shape, fold.first, fold.bank);
-  const Row gate = row_of(call.tables.gate, place), scale = row_of(call.tables.scale, place);
   const Row weight = row_of(call.tables.weight, {});
-  Floats factor, sums[kTables] = {};
-  const auto load_factor = [&] {
-    load<true>(scale, column, width, factor);
+  Floats kept_factor, sums[kTables] = {};
+  Floats& factor = kParks ? parked[threadIdx.x].factor : kept_factor;
+  Floats& weight_sums = kParks ? parked[threadIdx.x].weight_sums : sums[kWeight];
+  each([&](int i) { weight_sums[i] = 0.0f; });
+  if (Norm && inside) {
+    load<true>(row_of(call.tables.scale, table_place), column, width, factor);
     each([&](int i) { factor[i] += 1.0f; });
-  };
-  constexpr bool kKeepsFactor = !(Weighted && Residual);  // four sums leave no room for it
-  if (Norm && kKeepsFactor && inside) load_factor();
+  }
 
   uint4* stage = first_stage;
   const auto read = [&](Input input, Floats& values) {
@@ -136,12 +150,11 @@ __global__ void __launch_bounds__(kMaxThreads)
         read(kX, n), read(kGradY, g);
         normalise(n, state);
         if (Weighted) load<true>(weight, column, width, other);
-        if (!kKeepsFactor) load_factor();
         each([&](int i) {
           sums[kShift][i] += g[i];
           sums[kScale][i] += g[i] * (Weighted ? n[i] * other[i] : n[i]);
           g[i] *= factor[i];
-          if (Weighted) sums[kWeight][i] += g[i] * n[i], g[i] *= other[i];
+          if (Weighted) weight_sums[i] += g[i] * n[i], g[i] *= other[i];
           other[i] = g[i] * n[i];
         });
         sum_g = pairwise_sum(g), sum_gn = pairwise_sum(other);
@@ -169,7 +182,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         }
         read(kBranch, other);
         each([&](int i) { sums[kGate][i] += g[i] * other[i]; });
-        load<true>(gate, column, width, other);
+        load<true>({shared->gate, call.tables.gate.dtype}, column, width, other);
         each([&](int i) { other[i] *= g[i]; });
         write(call.grad_branch, other);
       } else if constexpr (GateCopy) {
@@ -186,31 +199,51 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int table = 0; table < kTables; ++table) {
     if (inside && partials.of[table]) {
-      store<true>(partial_row(partials, table, blockIdx.x, width), column, width, sums[table]);
+      store<true>(partial_row(partials, table, blockIdx.x, width), column, width,
+                  table == kWeight ? weight_sums : sums[table]);
     }
   }
 }
 
 template <typename T, bool Norm, bool Weighted, bool GateCopy, bool Residual>
-void launch_tiles(const Backward& call, const Tiling& tiling, const Partials& partials, int threads,
-                  int stages, Stream stream) {
+bool launch_tiles(const Backward& call, const Tiling& tiling, const Partials& partials, int threads,
+                  int most, Stream stream) {
   constexpr int kInputs = Inputs<Norm, GateCopy, Residual>::kCount;
-  const int shared_bytes =
-      stages * kInputs * threads * kVector * sizeof(T) + tiling.tile * sizeof(Entry<kInputs>);
-  launch(tile_kernel<T, Norm, Weighted, GateCopy, Residual>,
-         {fold_count(tiling), threads, shared_bytes}, stream, call, tiling, partials, stages);
+  constexpr int kReserved = 1024;  // by the system, for each block
+  const int stage = kInputs * threads * kVector * sizeof(T);
+  const int rest = sizeof(Header) + (Weighted && Residual) * threads * sizeof(Parked) +
+                   tiling.tile * sizeof(Entry<kInputs>);
+  int shared_memory;
+  check(cudaDeviceGetAttribute(&shared_memory, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                               stream.device));
+  // Leave room for a second block where the registers allow one.
+  for (int blocks = 2 * threads <= kMaxThreads ? 2 : 1; blocks > 0; --blocks) {
+    int stages = std::min((shared_memory / blocks - kReserved - rest) / stage, most);
+    if (stages == 5) stages = 4;
+    if (stages < 2) continue;
+    launch(tile_kernel<T, Norm, Weighted, GateCopy, Residual>,
+           {fold_count(tiling), threads, stages * stage + rest}, stream, call, tiling, partials,
+           stages);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace
 
-void tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
+bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
                     int threads, int stages, Stream stream) {
-  if (threads * kVector < call.shape.width || threads < tiling.tile || tiling.tile > kMaxTile) {
-    throw std::invalid_argument("samebits: threads must cover the row and the tile");
-  }
-  with_float_type(call.grad_x.dtype, [&](auto element) {
+  const Dtype dtype = call.grad_x.dtype;
+  const bool one_type =
+      all_are(dtype, {call.x, call.branch, call.grad_y, call.grad_updated, call.grad_gate_copy});
+  const int needed = std::max(call.shape.width / kVector, tiling.tile);
+  if (!one_type || threads < needed || threads > kMaxThreads) return false;
+  bool launched = false;
+  const auto run = [&](auto launcher) {
+    launched = launcher(call, tiling, partials, threads, stages, stream);
+  };
+  with_float_type(dtype, [&](auto element) {
     using T = decltype(element);
-    const auto run = [&](auto launcher) { launcher(call, tiling, partials, threads, stages, stream); };
     if (!call.grad_y.data) return run(launch_tiles<T, false, false, false, true>);
     if (call.grad_gate_copy.data) return run(launch_tiles<T, true, false, true, false>);
     with_flag(call.tables.weight.data != nullptr, [&](auto weighted) {
@@ -219,6 +252,7 @@ void tile_gradients(const Backward& call, const Tiling& tiling, const Partials& 
                        : run(launch_tiles<T, true, kWeighted, false, false>);
     });
   });
+  return launched;
 }
 
 }  // namespace samebits::adaln

@@ -2,6 +2,8 @@
 // mixed dtypes need no more kernels; where it is a constant, the branches fold away.
 #pragma once
 
+#include <algorithm>
+
 #include "adaln.h"
 #include "samebits/memory.cuh"
 #include "samebits/numerics.cuh"
@@ -17,6 +19,12 @@ constexpr Dtype kDtype = std::is_same_v<T, float>    ? Dtype::kFloat32
                                                      : Dtype::kBFloat16;
 
 __host__ __device__ constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+// Whether each of the views that is present has this dtype.
+inline bool all_are(Dtype dtype, std::initializer_list<View> views) {
+  return std::all_of(views.begin(), views.end(),
+                     [dtype](const View& view) { return !view.data || view.dtype == dtype; });
+}
 
 struct Row {
   char* data;

@@ -2,9 +2,9 @@
 
 import pytest
 
+from samebits.adaln.cases import SUITE
 from samebits.core.check import check_suite
 from samebits.core.testing import promises
-from samebits.adaln.cases import SUITE
 
 SAMPLES = [SUITE.case(name) for name in ("indexed bf16", "per token mixed", "fused bf16")]
 

@@ -1,10 +1,7 @@
 """The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
 
 import importlib
-from functools import cache
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from samebits.adaln.calls import Gradients, Modulate, Modulated, ModulateGrad
@@ -27,8 +24,6 @@ _C = importlib.import_module("samebits.adaln._C")
 
 _WARP = 32
 _VECTORS_A_THREAD = 4
-_STATIC_SHARED = 1024  # bytes; also what the system keeps for each block
-_ENTRY = 64  # bytes of shared memory for each position of a tile
 TUNE = {"prefetch": 0, "blocks": 2, "stages": 4}
 
 
@@ -98,13 +93,15 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
     sums, used = allocate_partials(call, plan), None
 
     tiling = one_pass_tiling(call, out, plan) if aligned else None
-    shape = tiling and _tile_shape(inputs, tiling.tile, stream[0])
-    folded = bool(shape) and tiling is plan.tiling
-    if shape:
-        used = allocate_used(call, plan) if folded else None
-        partials = tuple(map(pointer, (*sums, used))) if folded else (0,) * 5
-        _C.tile_gradients(arguments, tiling, partials, *shape, stream)
-    elif out.x is not None or _any(plan.per_token):
+    done = folded = False
+    if tiling is not None:
+        folds = tiling is plan.tiling
+        marks = allocate_used(call, plan) if folds else None
+        partials = tuple(map(pointer, (*sums, marks))) if folds else (0,) * 5
+        threads = tile_threads(width, tiling.tile)
+        if done := _C.tile_gradients(arguments, tiling, partials, threads, TUNE["stages"], stream):
+            folded, used = folds, marks
+    if not done and (out.x is not None or _any(plan.per_token)):
         _C.token_gradients(arguments, _outputs(plan.per_token), aligned, row_threads(width), stream)
 
     partials = tuple(map(pointer, (*sums, used)))
@@ -115,30 +112,6 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
         _C.fold_tiles(
             plan.tiling, width, partials, _view_struct(gate), _outputs(plan.folded), stream
         )
-
-
-def _tile_shape(inputs: list[View | None], tile: int, device_index: int) -> tuple[int, int] | None:
-    """(threads, stages) of the one-pass kernel, or None where it can't run."""
-    first, *others = (view.tensor for view in inputs if view is not None)
-    if any(other.dtype != first.dtype for other in others):
-        return None
-    threads = tile_threads(first.shape[-1], tile)
-    # A residual update keeps a place for its upstream gradient, even an absent one.
-    places = 1 + len(others) + (inputs[1] is not None and inputs[3] is None)
-    stage = places * threads * VECTOR * first.itemsize
-    for blocks in (2, 1) if threads <= 384 else (1,):  # as many as the registers allow
-        room = _shared_memory(device_index) // blocks - 2 * _STATIC_SHARED - tile * _ENTRY
-        if room >= 2 * stage:
-            return threads, min(room // stage, TUNE["stages"]) if room // stage != 5 else min(
-                4, TUNE["stages"]
-            )
-    return None
-
-
-@cache
-def _shared_memory(device_index: int) -> int:
-    properties: Any = torch.cuda.get_device_properties(device_index)
-    return properties.shared_memory_per_multiprocessor
 
 
 def _any(tables: Tables) -> bool:

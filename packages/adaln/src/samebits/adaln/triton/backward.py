@@ -110,6 +110,7 @@ def _load_tables(
 def _one_token(
     operands: Operands,
     tables: tl.tuple,
+    sums: tl.tuple,
     token: tl.tensor,
     place: tl.tuple,
     column: tl.tensor,
@@ -117,34 +118,39 @@ def _one_token(
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """Writes a token's gradients, and returns its terms for the shift, scale, gate and weight."""
+    """Writes a token's gradients, and adds its terms to the tables' sums."""
     factor, gate, weight = tables
     state = operands.state + token.to(tl.int64) * STATE_WIDTH
     grad = tl.zeros(column.shape, tl.float32)
-    of_shift, of_scale, of_gate, of_weight = grad, grad, grad, grad
+    of_shift, of_scale, of_gate, of_weight = sums
     if operands.grad_y is not None:
         rstd = tl.load(state + 1)
         n = (load_row(operands.x, place, column, WIDTH, ALIGNED) - tl.load(state)) * rstd
-        of_shift = load_row(operands.grad_y, place, column, WIDTH, ALIGNED)
-        of_scale, of_weight = of_shift * (n * weight), of_shift * factor * n
-        g = of_shift * factor * weight
+        g = load_row(operands.grad_y, place, column, WIDTH, ALIGNED)
+        of_shift += g
+        of_scale += g * (n * weight)
+        g *= factor
+        of_weight += g * n
+        g *= weight
         gn = tl.where(column < WIDTH, g * n, 0.0)
         if CENTRED:
-            sums = _pairwise_sums(tl.join(tl.where(column < WIDTH, g, 0.0), gn))
-            mean_g, mean_gn = tl.split(sums * (1.0 / WIDTH))
+            both = _pairwise_sums(tl.join(tl.where(column < WIDTH, g, 0.0), gn))
+            mean_g, mean_gn = tl.split(both * (1.0 / WIDTH))
             g -= mean_g
         else:
-            mean_gn = tl.reshape(_pairwise_sums(gn[:, None]), (1,)) * (1.0 / WIDTH)
+            mean_gn = tl.reshape(_pairwise_sums(tl.reshape(gn, (gn.shape[0], 1))), (1,)) * (
+                1.0 / WIDTH
+            )
         grad = (g - n * mean_gn) * rstd + 0.0
     if operands.branch is not None:
         grad = rounded(grad, operands.grad_x) + tl.load(state + 3)
         if operands.grad_updated is not None:
             grad += load_row(operands.grad_updated, place, column, WIDTH, ALIGNED)
             grad = rounded(grad, operands.grad_x)
-        of_gate = grad * load_row(operands.branch, place, column, WIDTH, ALIGNED)
+        of_gate += grad * load_row(operands.branch, place, column, WIDTH, ALIGNED)
         store_row(operands.grad_branch, token, column, grad * gate, WIDTH, ALIGNED)
     elif operands.grad_gate_copy is not None:
-        of_gate = load_row(operands.grad_gate_copy, place, column, WIDTH, ALIGNED)
+        of_gate += load_row(operands.grad_gate_copy, place, column, WIDTH, ALIGNED)
     store_row(operands.grad_x, token, column, grad, WIDTH, ALIGNED)
     return of_shift, of_scale, of_gate, of_weight
 
@@ -164,9 +170,20 @@ def _token_gradients(
     bank = tl.load(operands.state + token.to(tl.int64) * STATE_WIDTH + 2).to(tl.int32)
     place = place_of(token, length, bank)
     tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
-    terms = _one_token(operands, tables, token, place, column, CENTRED, WIDTH, ALIGNED)
+    zeros = tl.zeros((PADDED,), tl.float32)
+    sums = _one_token(
+        operands,
+        tables,
+        (zeros, zeros, zeros, zeros),
+        token,
+        place,
+        column,
+        CENTRED,
+        WIDTH,
+        ALIGNED,
+    )
     for table in tl.static_range(3):
-        store_row(grads[table], token, column, terms[table] + 0.0, WIDTH, ALIGNED)
+        store_row(grads[table], token, column, sums[table], WIDTH, ALIGNED)
 
 
 @Kernel
@@ -189,8 +206,8 @@ def _tile_gradients(
     first, count, bank = tokens_of_fold(fold, group_length, banks, tile)
     place = place_of(first, length, bank)
     tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
-    shift = tl.zeros((PADDED,), tl.float32)
-    scale, gate, weight = shift, shift, shift
+    zeros = tl.zeros((PADDED,), tl.float32)
+    sums = (zeros, zeros, zeros, zeros)
     found = 0
     for start in range(0, count, 32):
         # One bit for each token of the bank, so that the loop below has no holes to pipeline.
@@ -205,13 +222,10 @@ def _tile_gradients(
             exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
             token = base + (exponent - 127)
             here = place_of(token, length, bank)
-            terms = _one_token(operands, tables, token, here, column, CENTRED, WIDTH, ALIGNED)
-            shift, scale = shift + terms[0], scale + terms[1]
-            gate, weight = gate + terms[2], weight + terms[3]
+            sums = _one_token(operands, tables, sums, token, here, column, CENTRED, WIDTH, ALIGNED)
     if used is not None:
         tl.store(used + fold, found > 0)
     if found > 0:
-        sums = (shift, scale, gate, weight)
         for table in tl.static_range(4):
             inside = tl.where(column < WIDTH, sums[table], 0.0)  # frees the padding's registers
             store_row(partials[table], fold, column, inside, WIDTH, ALIGNED)

@@ -86,7 +86,7 @@ def tokens_of_fold(
 def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
     """Adds `[columns, 2^n]` to `[columns]` from left to right.
 
-    A fold starts at +0 and so is never -0. Hence a term of +0 stands for a skipped one.
+    A fold starts at +0 and so is never -0. Hence a zero term stands for a skipped one.
     """
     if terms.shape[1] == 1:
         total += tl.reshape(terms, total.shape)
@@ -116,7 +116,7 @@ def _terms(
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """`[tokens, columns]` of one table's terms."""
+    """`[tokens, columns]` of one table's terms, with zeros for tokens that aren't `live`."""
     mask = live[:, None] & (column < WIDTH)
     if TABLE != _GATE:
         terms = _load_block(operands.grad_y, place, column, mask, ALIGNED)
@@ -133,7 +133,7 @@ def _terms(
         if TABLE == _WEIGHT:
             terms *= 1.0 + _load_block(operands.scale, place, column, mask, ALIGNED)
         elif operands.weight is not None:
-            n *= tl.load(operands.weight.data + column, mask=column < WIDTH).to(tl.float32)
+            n *= _load_block(operands.weight, place, column, mask, ALIGNED)
         terms *= n
     return terms
 
@@ -168,7 +168,7 @@ def _fold_tokens(
                     fields = operands.state + token * STATE_WIDTH
                     mine = tl.load(fields + 2, mask=at < count, other=-1.0) == bank
                     terms = _terms(operands, token, place, mine, column, table, WIDTH, ALIGNED)
-                    total = _add_in_order(total, tl.trans(tl.where(mine[:, None], terms, 0.0)))
+                    total = _add_in_order(total, tl.trans(terms))
                 target = partials[table] + fold.to(tl.int64) * WIDTH + column
                 tl.store(target, total, mask=column < WIDTH)
 

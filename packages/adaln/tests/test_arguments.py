@@ -1,0 +1,60 @@
+"""Bad arguments get an error that names them and the cause."""
+
+import pytest
+import torch
+
+from samebits.adaln import adaln, gated_residual, gated_residual_modulate, modulate
+
+X, TABLE, INDEX = torch.ones(2, 3, 4), torch.ones(2, 4), torch.zeros(2, 3, dtype=torch.int64)
+VALID = {
+    adaln: {"x": X, "modulation": torch.ones(4, 12), "index": INDEX},
+    modulate: {"x": X, "scale": TABLE, "shift": TABLE},
+    gated_residual: {"residual": X, "branch": X, "gate": TABLE},
+    gated_residual_modulate: {"residual": X, "branch": X, "gate": TABLE, "scale": TABLE},
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "error", "message"),
+    [
+        (adaln, {"x": X[0]}, ValueError, r"x must be \[B, S, H\]"),
+        (adaln, {"x": X[..., :0]}, ValueError, "H at least 1"),
+        (adaln, {"x": X.int()}, TypeError, "x must have dtype"),
+        (adaln, {"modulation": torch.ones(2, 12)}, ValueError, r"\[2B, 3H\] with an index"),
+        (adaln, {"index": None}, ValueError, r"\[B, 3H\] without an index"),
+        (adaln, {"modulation": None}, TypeError, "modulation must be a tensor"),
+        (adaln, {"index": INDEX.repeat(1, 2)}, ValueError, "index is longer than the sequence"),
+        (adaln, {"index": INDEX[:, :2]}, ValueError, "index is shorter than the sequence"),
+        (adaln, {"index": INDEX.repeat(2, 1)}, ValueError, r"index must be \[S\]"),
+        (adaln, {"index": INDEX.float()}, TypeError, "index must have dtype"),
+        (adaln, {"index": INDEX + 2}, ValueError, r"index must be in \[0, 2\), got 2"),
+        (adaln, {"index": INDEX - 1}, ValueError, r"index must be in \[0, 2\), got -1"),
+        (adaln, {"eps": 1e-50}, ValueError, "eps .* underflows in float32"),
+        (adaln, {"eps": 0}, ValueError, "eps must be at least"),
+        (adaln, {"eps": float("nan")}, ValueError, "eps must be between"),
+        (adaln, {"eps": 1e39}, ValueError, "eps must be between"),
+        (adaln, {"rounding": "twice"}, ValueError, "rounding must be 'once' or 'eager'"),
+        (adaln, {"grad_order": "any"}, ValueError, "grad_order must be 'tiled' or 'sequential'"),
+        (modulate, {"norm": None}, ValueError, "norm must be 'layer' or 'rms'"),
+        (modulate, {"weight": TABLE}, ValueError, r"weight must be \[H\]"),
+        (modulate, {"scale": None}, TypeError, "scale must be a tensor"),
+        (modulate, {"scale": torch.ones(3, 4)}, ValueError, r"scale must be \[B, H\]"),
+        (modulate, {"scale": X[:1]}, ValueError, r"scale must be \[B, H\]"),
+        (modulate, {"shift": X}, ValueError, "shift must have the same rows as scale"),
+        (modulate, {"scale": X, "index": INDEX}, ValueError, r"scale must be \[R, H\]"),
+        (modulate, {"scale": TABLE[:0], "index": INDEX}, ValueError, "R at least 1"),
+        (modulate, {"shift": TABLE[:1], "index": INDEX}, ValueError, "shift must have the same"),
+        (gated_residual, {"branch": X[:1]}, ValueError, "branch must have the residual's shape"),
+        (gated_residual, {"index": INDEX + 5}, ValueError, r"index must be in \[0, 2\), got 5"),
+        (
+            gated_residual_modulate,
+            {"scale": X},
+            ValueError,
+            "scale must have the same rows as gate",
+        ),
+    ],
+)
+def test_error(function, change, error, message):
+    function(**VALID[function])
+    with pytest.raises(error, match=message):
+        function(**VALID[function] | change)
