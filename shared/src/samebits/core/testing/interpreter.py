@@ -5,6 +5,7 @@ the types of scalar arguments, and gives `tl.dot` to BLAS, with bfloat16 read as
 can't do other arithmetic in bfloat16: upcast first.
 """
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -28,6 +29,9 @@ def install_shim() -> None:
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
     _wrap_launches()
+    # Only a debug build reads these checks' results, and they are a quarter of the time.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
 
 
 def _fused_multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
