@@ -22,7 +22,7 @@ class Modulate(NamedTuple):
     scale: Tensor | None
     gate: Tensor | None
     weight: Tensor | None
-    index: Tensor | None  # contiguous; int32, int64 or bool
+    indices: Tensor | None  # contiguous; int32, int64 or bool
     rows_by: str  # a table has rows for each "sample" or "token", or is "shared" by the samples
     norm: str | None
     eps: float
@@ -74,7 +74,7 @@ def allocate_modulated(call: Modulate) -> Modulated:
     batch, length, width = call.x.shape
     gate_copy = None
     if call.modulation is not None:
-        gate_copy = call.modulation.new_empty((batch, 1 if call.index is None else length, width))
+        gate_copy = call.modulation.new_empty((batch, 1 if call.indices is None else length, width))
     return Modulated(
         None if call.norm is None else _like(call.x),
         None if call.branch is None else _like(call.x),

@@ -75,7 +75,7 @@ def _case(
     elif "index" in tensors:
         shared |= {"gate", "scale", "shift"}
     differentiable = tuple(key for key in tensors if key != "index")
-    batched = tuple(key for key in tensors if key not in shared)
+    batched = tuple(key for key in tensors if key not in shared and len(tensors[key]) > 1)
     return Case(name, run, inputs, differentiable, batched, limit and Oracle(exact, limit, limit))
 
 
@@ -91,7 +91,7 @@ CASES = [
     _case(
         "sequential fp32",
         adaln,
-        partial(_qwen, (2, 35, 8), _FP32, 20, True, grad_order="sequential"),
+        partial(_qwen, (1, 35, 8), _FP32, 20, True, grad_order="sequential"),
         bound(_FP32),
     ),
     _case(

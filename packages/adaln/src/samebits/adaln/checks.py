@@ -57,7 +57,7 @@ def checked_eps(eps: Any) -> float:
     eps = check_number("eps", eps, 0.0, _FLOAT32.max)
     if eps < _FLOAT32.tiny:
         raise ValueError(
-            f"eps must be at least {_FLOAT32.tiny:g}, got {eps}, which is 0 or underflows in float32"
+            f"eps must be at least {_FLOAT32.tiny:g}, got {eps}: less underflows in float32"
         )
     return eps
 
@@ -95,9 +95,9 @@ def checked_rows_by(x: Tensor, index: Tensor | None, tables: dict[str, Any]) -> 
 
 def check_values(call: Modulate) -> None:
     """Reads the index, so on a GPU it waits, and runs only on request."""
-    if call.index is None or not (call.validate or call.x.is_cpu) or call.x.numel() == 0:
+    if call.indices is None or not (call.validate or call.x.is_cpu) or call.x.numel() == 0:
         return
-    banks, index = layout_of(call, tables_of(call)).banks, call.index.long()
+    banks, index = layout_of(call, tables_of(call)).banks, call.indices.long()
     bad = index[(index < 0) | (index >= banks)]
     if bad.numel():
         raise ValueError(f"index must be in [0, {banks}), got {bad[0].item()}")

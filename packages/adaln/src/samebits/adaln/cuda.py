@@ -41,7 +41,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
     if call.x.numel() == 0:
         return fill_without_tokens(call, out)
     tables = tables_of(call)
-    layout, index = layout_of(call, tables), call.index
+    layout, index = layout_of(call, tables), call.indices
     views = token_views(call.x, call.branch) + table_views(tables, call.rows_by, layout)
     x, branch, *table_structs = map(_view_struct, views)
     arguments = (

@@ -174,7 +174,7 @@ def _gradients(backward: Backward[Modulate, Modulated]) -> dict[str, Tensor | No
             call.rows_by,
             call.norm,
             call.grad_order,
-            indexed=call.index is not None,
+            indexed=call.indices is not None,
             needs_inputs=bool(inputs),
             needs_tables=needs != inputs,
         )
@@ -184,7 +184,7 @@ def _gradients(backward: Backward[Modulate, Modulated]) -> dict[str, Tensor | No
 
 def _op(name: str, *saves: str) -> Op[Modulate, Modulated]:
     step = Step("modulate_backward", allocate_gradients)
-    gradient = Gradient(step, _gradients, saves=(*saves, "index", "state"), constants=("state",))
+    gradient = Gradient(step, _gradients, saves=(*saves, "indices", "state"), constants=("state",))
     return Op(ADALN, name, Step("modulate", allocate_modulated, checks.check_values), gradient)
 
 

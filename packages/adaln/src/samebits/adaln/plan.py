@@ -48,7 +48,7 @@ def unsupported(call: Modulate | ModulateGrad) -> str | None:
 def fill_without_tokens(call: Modulate, out: Modulated) -> None:
     """With S = 0, a shared gate is the only output that has elements."""
     gate = tables_of(call).gate
-    if gate is not None and out.gate_copy is not None and call.index is None:
+    if gate is not None and out.gate_copy is not None and call.indices is None:
         out.gate_copy.detach().copy_(gate.detach()[:, None])
 
 

@@ -20,7 +20,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
     shift, scale, gate, weight = tables = tables_of(call)
     layout = layout_of(call, tables)
     bank = torch.zeros(call.x.shape[:2], dtype=torch.int64, device=call.x.device)
-    bank = (bank if call.index is None else bank + call.index).view(-1, 1)
+    bank = (bank if call.indices is None else bank + call.indices).view(-1, 1)
     bad = (bank < 0) | (bank >= layout.banks)
     bank = bank.masked_fill(bad, 0)
     rows = _table_rows(bank, layout)
@@ -37,7 +37,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
         x = _flat(out.updated)
     if gate is not None and out.gate_copy is not None:
         bits = gate.view(_INTEGER_OF_SIZE[gate.itemsize])
-        if call.index is not None:
+        if call.indices is not None:
             bits = bits[rows].masked_fill(bad, -1)  # NaN in every type
         _write(out.gate_copy.view(bits.dtype), bits)
     if scale is not None and out.y is not None:

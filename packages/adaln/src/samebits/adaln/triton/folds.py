@@ -126,7 +126,7 @@ def _terms(
         starts = aligned_start(operands.grad_x, token * WIDTH, ALIGNED)
         terms = tl.load(starts[:, None] + column, mask=mask, other=0.0).to(tl.float32)
         terms *= _load_block(operands.branch, place, column, mask, ALIGNED)
-    if TABLE == _SCALE or TABLE == _WEIGHT:
+    if TABLE != _SHIFT and TABLE != _GATE:
         state = operands.state + token * STATE_WIDTH
         mean, rstd = tl.load(state, mask=live, other=0.0), tl.load(state + 1, mask=live, other=0.0)
         n = (_load_block(operands.x, place, column, mask, ALIGNED) - mean[:, None]) * rstd[:, None]
