@@ -50,27 +50,30 @@ class RowsArgument(NamedTuple):
 
 
 def rows_argument(rows: Rows) -> RowsArgument:
-    # Triton specialises on a tuple's integers whatever it is told, so each travels as a large
-    # multiple of 16.
-    return RowsArgument(rows.tensor, *[value << 4 | _DISGUISE.value for value in rows[3:]])
+    return RowsArgument(rows.tensor, *map(disguised, rows[3:]))
+
+
+def disguised(value: int) -> int:
+    """A size as a large multiple of 16: Triton always specialises on the integers in a tuple."""
+    return value << 4 | _DISGUISE.value
 
 
 @triton.jit
-def _undisguised(value: tl.tensor) -> tl.tensor:
+def undisguised(value: tl.tensor) -> tl.tensor:
     return (value ^ _DISGUISE) >> 4
 
 
 @triton.jit
 def row_offsets(rows: RowsArgument, row: tl.tensor) -> tl.tensor:
     """Where rows start, in elements. `row` is int64: a scalar, or a block of any shape."""
-    inner, middle = _undisguised(rows.inner), _undisguised(rows.middle)
-    inner_stride = _undisguised(rows.inner_stride)
+    inner, middle = undisguised(rows.inner), undisguised(rows.middle)
+    inner_stride = undisguised(rows.inner_stride)
     offset = row * inner_stride
     if middle > 1:  # most tensors have one level, and skip the divisions
         above = row // inner
         outer = above // middle
-        offset = (row - above * inner) * inner_stride + outer * _undisguised(rows.outer_stride)
-        offset += (above - outer * middle) * _undisguised(rows.middle_stride)
+        offset = (row - above * inner) * inner_stride + outer * undisguised(rows.outer_stride)
+        offset += (above - outer * middle) * undisguised(rows.middle_stride)
     return offset
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 
 from samebits.core.settings import requested_backend, trace
 from samebits.core.suite import Case, Inputs, Results, tensors_of, upstream_gradients
@@ -114,8 +115,9 @@ def compiling_changes_nothing(case: Case, device: torch.device) -> None:
     compiled = torch.compile(_Module(case), fullgraph=True, backend=compiler)
     inputs = case.inputs_on(device)
     doubled = _mapped({name: inputs[name] for name in case.batched}, lambda x: torch.cat([x, x]))
-    for batch in (inputs, inputs | doubled):
-        assert_same_bits(case.evaluate(batch, compiled), case.evaluate(batch))
+    with functorch_config.patch(donated_buffer=False):  # cases retain their graph
+        for batch in (inputs, inputs | doubled):
+            assert_same_bits(case.evaluate(batch, compiled), case.evaluate(batch))
 
 
 def exporting_changes_nothing(case: Case, device: torch.device) -> None:
