@@ -79,17 +79,18 @@ struct Partials {
 };
 
 // `aligned` says that every row of every tensor is made of whole, aligned vectors of 8 elements.
-void forward(const Forward& call, bool aligned, int threads, int prefetch, int blocks, Stream stream);
+// A block has the threads that its row needs, and at least `min_threads` (at most 512).
+void forward(const Forward& call, bool aligned, int min_threads, Stream stream);
 
 // The inputs' gradients and the partials in one pass, for aligned rows. It needs one dtype for all
 // but the tables, a thread for each vector and each position of a tile, and shared memory for two
 // tokens. Without those it does nothing, and returns false.
 bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
-                    int threads, int stages, Stream stream);
+                    int min_threads, Stream stream);
 
 // The inputs' gradients of any call, and those of tables with a row for each token.
-void token_gradients(const Backward& call, const TableGrads& per_token, bool aligned, int threads,
-                     Stream stream);
+void token_gradients(const Backward& call, const TableGrads& per_token, bool aligned,
+                     int min_threads, Stream stream);
 
 // The partials of any call, once `grad_x` is written.
 void fold_tokens(const Backward& call, const Tiling& tiling, const Partials& partials, bool aligned,

@@ -5,8 +5,14 @@
 namespace samebits::adaln {
 namespace {
 
-constexpr int kMaxThreads = 512;
-constexpr int kSlots = 4;  // vectors a thread, one block's width apart
+template <typename T>
+constexpr bool kNarrow = std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __half>;
+
+// Vectors a thread, one block's width apart. A lone 16-bit row has the fewest bytes to hide a
+// thread's fixed work behind, so it goes to fewer threads: most models' widths are 6 * 2^n
+// or just under.
+template <typename T, bool Residual>
+constexpr int kSlots = kNarrow<T> && !Residual ? 6 : 4;
 
 // -1 for an index outside the table.
 __device__ __forceinline__ int bank_of(const Index& index, int token, int banks) {
@@ -24,19 +30,20 @@ __device__ __forceinline__ int bank_of(const Index& index, int token, int banks)
 }
 
 // One thread's share of a row. It stays in its stored type, so that more blocks fit a processor.
-template <bool Aligned>
+template <bool Aligned, int Slots>
 struct Share {
   int width;
   Dtype dtype;
-  Vector<Aligned> vectors[kSlots];
+  Vector<Aligned> vectors[Slots];
+
+  __device__ static int column_of(int slot) { return (slot * blockDim.x + threadIdx.x) * kVector; }
 
   // Calls `body(slot, column)` for the vectors that start inside the row.
   template <typename Body>
   __device__ __forceinline__ void each_vector(Body&& body) const {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const int column = (slot * blockDim.x + threadIdx.x) * kVector;
-      if (column < width) body(slot, column);
+    for (int slot = 0; slot < Slots; ++slot) {
+      if (column_of(slot) < width) body(slot, column_of(slot));
     }
   }
 
@@ -51,18 +58,25 @@ struct Share {
   // row's end are skipped, which can only leave -0 for +0: add `padding()` to the final sum.
   template <typename Term>
   __device__ __forceinline__ void first_levels(Floats& sums, Term&& term) const {
-    Floats odd;
-    each([&](int i) { sums[i] = odd[i] = padding(); });
-    each_vector([&](int slot, int column) {
-      Floats values;
-      vectors[slot].decode(dtype, values);
-      Floats& half = slot % 2 ? odd : sums;
+    if (column_of(0) < width) return subtree<0, 1>(sums, term);
+    each([&](int i) { sums[i] = padding(); });
+  }
+
+  // Of slots First, First + Step and so on.
+  template <int First, int Step, typename Term>
+  __device__ __forceinline__ void subtree(Floats& sums, Term&& term) const {
+    if constexpr (First + Step >= Slots) {
+      vectors[First].decode(dtype, sums);
       each([&](int i) {
-        const float value = Aligned || column + i < width ? term(values[i]) : padding();
-        half[i] = slot < 2 ? value : half[i] + value;
+        sums[i] = Aligned || column_of(First) + i < width ? term(sums[i]) : padding();
       });
-    });
-    each([&](int i) { sums[i] += odd[i]; });
+    } else {
+      subtree<First, 2 * Step>(sums, term);
+      if (column_of(First + Step) >= width) return;
+      Floats upper;
+      subtree<First + Step, 2 * Step>(upper, term);
+      each([&](int i) { sums[i] += upper[i]; });
+    }
   }
 };
 
@@ -94,21 +108,20 @@ __device__ __forceinline__ void modulate(Floats& values, Row weight, Row scale, 
 }
 
 // Grid: tokens. T is the type of x and the branch, and U that of the tables; void leaves it open.
-template <typename T, typename U, bool Aligned, bool Residual, int Blocks = sizeof(std::conditional_t<std::is_void_v<T>, float, T>) == 2 ? 2 : 1>
-__global__ void __launch_bounds__(kMaxThreads, Blocks) forward_kernel(Forward call, int prefetch) {
+// Blocks have at most 512 threads: the higher bounds hold kernels to 80 and 96 registers.
+template <typename T, typename U, bool Aligned, bool Residual>
+__global__ void __launch_bounds__(kNarrow<U> ? 768 : kNarrow<T> ? 640 : 512, 1)
+    forward_kernel(Forward call) {
   extern __shared__ float4 scratch[];
   __shared__ float result;
   const Tables& tables = call.tables;
   const int token = blockIdx.x, width = call.shape.width;
   Place place = place_of(call.shape, token);
 
-  Share<Aligned> x{width, dtype_or<T>(call.x.dtype)}, branch{width, dtype_or<T>(call.branch.dtype)};
+  Share<Aligned, kSlots<T, Residual>> x{width, dtype_or<T>(call.x.dtype)};
+  Share<Aligned, kSlots<T, Residual>> branch{width, dtype_or<T>(call.branch.dtype)};
   x.load(row_of<T>(call.x, place));
   if (Residual) branch.load(row_of<T>(call.branch, place));
-  if (prefetch && token + prefetch < call.shape.tokens) {
-    const Row ahead = row_of<T>(call.x, place_of(call.shape, token + prefetch));
-    if (threadIdx.x * 128 < width * size_of(x.dtype)) prefetch_to_l2(ahead.data + threadIdx.x * 128);
-  }
   const int bank = bank_of(call.index, token, call.shape.banks);
   place.bank = max(bank, 0);
   TokenState state{0.0f, 0.0f, float(place.bank), bank < 0 ? CUDART_NAN_F : 0.0f};
@@ -129,11 +142,11 @@ __global__ void __launch_bounds__(kMaxThreads, Blocks) forward_kernel(Forward ca
   } else if (call.gate_copy.data && (call.index.data || place.position == 0)) {
     const Row gate = row_of<U>(tables.gate, place);
     const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : place.sample);
-    Share<Aligned> bits{width};
-    bits.load(gate);
-    bits.each_vector([&](int slot, int column) {
-      if (bank < 0) each([&](int i) { bits.vectors[slot].words[i] = ~0u; });  // NaN in every type
-      bits.vectors[slot].store(copy, column, width);
+    x.each_vector([&](int, int column) {
+      Vector<Aligned> bits;
+      bits.load(gate, column, width);
+      if (bank < 0) each([&](int i) { bits.words[i] = ~0u; });  // NaN in every type
+      bits.store(copy, column, width);
     });
   }
 
@@ -144,51 +157,58 @@ __global__ void __launch_bounds__(kMaxThreads, Blocks) forward_kernel(Forward ca
       state.mean = halving_sum(values, scratch, &result,
                                [&](float sum) { return (sum + x.padding()) / width; });
     }
-    x.first_levels(values, [&](float value) { return (value - state.mean) * (value - state.mean); });
+    x.first_levels(values,
+                   [&](float value) { return (value - state.mean) * (value - state.mean); });
     state.rstd = halving_sum(values, scratch, &result, [&](float sum) {
       return 1.0f / sqrtf(sum / width + call.eps) + state.zero;
     });
 
     const Row scale = row_of<U>(tables.scale, place), shift = row_of<U>(tables.shift, place);
     const Row weight = row_of<U>(tables.weight, {}), y = row_of<T>(call.y, token);
-    x.each_vector([&](int slot, int column) {
-      x.vectors[slot].decode(x.dtype, values);
-      normalise(values, state);
-      modulate<Aligned>(values, weight, scale, shift, y, column, width, call.eager);
-    });
+    const auto write_y = [&](Row weight_or_null, bool eager) {
+      x.each_vector([&](int slot, int column) {
+        x.vectors[slot].decode(x.dtype, values);
+        normalise(values, state);
+        modulate<Aligned>(values, weight_or_null, scale, shift, y, column, width, eager);
+      });
+    };
+    // The tightest case gets a copy of the loop without the options.
+    const bool plain = kNarrow<T> && !Residual && !weight.data && !call.eager;
+    plain ? write_y({}, false) : write_y(weight, call.eager);
   }
   if (threadIdx.x == 0) call.state[token] = state;
 }
 
-// The usual mixes of types get kernels of their own.
-template <bool Residual>
-auto kernel_for(const Forward& call, bool aligned) {
-  if (!aligned) return forward_kernel<void, void, false, Residual>;
-  auto kernel = forward_kernel<void, void, true, Residual>;
-  const auto offer = [&](auto element, auto table_element) {
-    using T = decltype(element);
-    using U = decltype(table_element);
-    const Tables& tables = call.tables;
-    if (all_are(kDtype<T>, {call.x, call.branch}) &&
-        all_are(kDtype<U>, {tables.shift, tables.scale, tables.gate, tables.weight})) {
-      kernel = forward_kernel<T, U, true, Residual>;
-    }
-  };
-  offer(__nv_bfloat16{}, __nv_bfloat16{}), offer(__nv_bfloat16{}, float{});
-  offer(__half{}, __half{}), offer(float{}, float{});
-  return kernel;
+template <typename T, typename U, bool Aligned>
+void launch_forward(const Forward& call, int min_threads, Stream stream) {
+  with_flag(call.branch.data != nullptr, [&](auto residual) {
+    constexpr bool kResidual = decltype(residual)::value;
+    const int threads = threads_for(call.shape.width, kSlots<T, kResidual>, min_threads);
+    launch(forward_kernel<T, U, Aligned, kResidual>,
+           {call.shape.tokens, threads, threads * int{sizeof(Floats)}}, stream, call);
+  });
+}
+
+template <typename T, typename U>
+bool launch_if_typed(const Forward& call, int min_threads, Stream stream) {
+  const Tables& tables = call.tables;
+  const bool fits = all_are(kDtype<T>, {call.x, call.branch}) &&
+                    all_are(kDtype<U>, {tables.shift, tables.scale, tables.gate, tables.weight});
+  if (fits) launch_forward<T, U, true>(call, min_threads, stream);
+  return fits;
 }
 
 }  // namespace
 
-void forward(const Forward& call, bool aligned, int threads, int prefetch, int blocks, Stream stream) {
-  if (threads < kWarp || threads & (threads - 1) || threads * kSlots * kVector < call.shape.width) {
-    throw std::invalid_argument("samebits: threads must be a power of two that covers the row");
+void forward(const Forward& call, bool aligned, int min_threads, Stream stream) {
+  if (!aligned) return launch_forward<void, void, false>(call, min_threads, stream);
+  // The usual mixes of types have kernels of their own.
+  for (const auto typed :
+       {launch_if_typed<__nv_bfloat16, __nv_bfloat16>, launch_if_typed<__nv_bfloat16, float>,
+        launch_if_typed<__half, __half>, launch_if_typed<float, float>}) {
+    if (typed(call, min_threads, stream)) return;
   }
-  const Grid grid{call.shape.tokens, threads, threads * kVector * int{sizeof(float)}};
-  if (blocks == 3) return launch(forward_kernel<__nv_bfloat16, __nv_bfloat16, true, false, 3>, grid, stream, call, prefetch);
-  launch(call.branch.data ? kernel_for<true>(call, aligned) : kernel_for<false>(call, aligned), grid,
-         stream, call, prefetch);
+  launch_forward<void, void, true>(call, min_threads, stream);
 }
 
 }  // namespace samebits::adaln

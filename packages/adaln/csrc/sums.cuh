@@ -32,7 +32,9 @@ __device__ __forceinline__ float halving_sum(const Floats& values, float4* scrat
   mine[0] = {values[0], values[1], values[2], values[3]};
   mine[threads] = {values[4], values[5], values[6], values[7]};
   __syncthreads();
-  if (threadIdx.x < kWarp) {
+  // Blocks differ in the warp that does it, which spreads the work over a processor's schedulers.
+  if (threadIdx.x / kWarp == (blockIdx.x * 0x9E3779B1u >> 16 & threads / kWarp - 1)) {
+    float4* first = scratch + threadIdx.x % kWarp;
     const auto across_warps = [threads](float4* column) {
 #pragma unroll 1
       for (int half = threads / 2; half >= 4 * kWarp; half /= 2) {
@@ -43,13 +45,13 @@ __device__ __forceinline__ float halving_sum(const Floats& values, float4* scrat
       if (threads == 2 * kWarp) return column[0] + column[kWarp];
       return (column[0] + column[2 * kWarp]) + (column[kWarp] + column[3 * kWarp]);
     };
-    const float4 low = across_warps(mine), high = across_warps(mine + threads);
+    const float4 low = across_warps(first), high = across_warps(first + threads);
     // Lane bits 16, 8 and 4 are summed over and come to stand for column bits 4, 2 and 1.
     const float even = exchange(exchange(low.x, high.x, 16), exchange(low.z, high.z, 16), 8);
     const float odd = exchange(exchange(low.y, high.y, 16), exchange(low.w, high.w, 16), 8);
     const float column = butterfly(butterfly(exchange(even, odd, 4), 2), 1);
     const float finished = finish(butterfly(butterfly(butterfly(column, 16), 8), 4));
-    if (threadIdx.x == 0) *result = finished;
+    if (threadIdx.x % kWarp == 0) *result = finished;
   }
   __syncthreads();
   return *result;

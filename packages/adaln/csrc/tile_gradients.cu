@@ -10,6 +10,7 @@ namespace samebits::adaln {
 namespace {
 
 constexpr int kMaxThreads = 768;  // 80 registers each
+constexpr int kMaxStages = 4;     // tokens in shared memory
 
 // The inputs that are read for each token.
 enum Input { kX, kGradY, kGradGateCopy, kGradUpdated, kBranch };
@@ -18,7 +19,7 @@ template <bool Norm, bool GateCopy, bool Residual>
 struct Inputs {
   static constexpr int kCount = 2 * Norm + GateCopy + 2 * Residual;
 
-  __host__ __device__ static constexpr int place(Input input) {
+  __host__ __device__ static constexpr int slot(Input input) {
     return input <= kGradGateCopy ? input : kCount - 1 - (kBranch - input);
   }
 };
@@ -46,8 +47,7 @@ __device__ __forceinline__ void wait_for_oldest(int stages) {
   switch (stages) {
     case 2: return __pipeline_wait_prior(1);
     case 3: return __pipeline_wait_prior(2);
-    case 4: return __pipeline_wait_prior(3);
-    default: return __pipeline_wait_prior(5);
+    default: return __pipeline_wait_prior(kMaxStages - 1);
   }
 }
 
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     auto& entry = entries[rank];
     const Place place = place_of(call.shape, token);
     const auto list = [&](Input input, const View& view) {
-      entry.rows[In::place(input)] = row_of(view, place).data;
+      entry.rows[In::slot(input)] = row_of(view, place).data;
     };
     entry.state = listed, entry.token = token;
     if (Norm) list(kX, call.x), list(kGradY, call.grad_y);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (inside && k < count) {
 #pragma unroll
       for (int at = 0; at < In::kCount * kParts; ++at) {
-        if (Residual && at / kParts == In::place(kGradUpdated) && !has_updated) continue;
+        if (Residual && at / kParts == In::slot(kGradUpdated) && !has_updated) continue;
         const char* source = entries[k].rows[at / kParts] + column * sizeof(T) + at % kParts * 16;
         __pipeline_memcpy_async(stage + at * threads, source, 16);
       }
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     Vector<true> vector;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      vector.set_half(part, stage[(In::place(input) * kParts + part) * threads]);
+      vector.set_half(part, stage[(In::slot(input) * kParts + part) * threads]);
     }
     vector.decode(kType, values);
   };
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <typename T, bool Norm, bool Weighted, bool GateCopy, bool Residual>
 bool launch_tiles(const Backward& call, const Tiling& tiling, const Partials& partials, int threads,
-                  int most, Stream stream) {
+                  Stream stream) {
   constexpr int kInputs = Inputs<Norm, GateCopy, Residual>::kCount;
   constexpr int kReserved = 1024;  // by the system, for each block
   const int stage = kInputs * threads * kVector * sizeof(T);
@@ -218,8 +218,7 @@ bool launch_tiles(const Backward& call, const Tiling& tiling, const Partials& pa
                                stream.device));
   // Leave room for a second block where the registers allow one.
   for (int blocks = 2 * threads <= kMaxThreads ? 2 : 1; blocks > 0; --blocks) {
-    int stages = std::min((shared_memory / blocks - kReserved - rest) / stage, most);
-    if (stages == 5) stages = 4;
+    const int stages = std::min((shared_memory / blocks - kReserved - rest) / stage, kMaxStages);
     if (stages < 2) continue;
     launch(tile_kernel<T, Norm, Weighted, GateCopy, Residual>,
            {fold_count(tiling), threads, stages * stage + rest}, stream, call, tiling, partials,
@@ -232,15 +231,16 @@ bool launch_tiles(const Backward& call, const Tiling& tiling, const Partials& pa
 }  // namespace
 
 bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& partials,
-                    int threads, int stages, Stream stream) {
+                    int min_threads, Stream stream) {
   const Dtype dtype = call.grad_x.dtype;
   const bool one_type =
       all_are(dtype, {call.x, call.branch, call.grad_y, call.grad_updated, call.grad_gate_copy});
-  const int needed = std::max(call.shape.width / kVector, tiling.tile);
-  if (!one_type || threads < needed || threads > kMaxThreads) return false;
+  const int needed = std::max({call.shape.width / kVector, tiling.tile, min_threads});
+  const int threads = ceil_div(needed, kWarp) * kWarp;
+  if (!one_type || threads > kMaxThreads) return false;
   bool launched = false;
   const auto run = [&](auto launcher) {
-    launched = launcher(call, tiling, partials, threads, stages, stream);
+    launched = launcher(call, tiling, partials, threads, stream);
   };
   with_float_type(dtype, [&](auto element) {
     using T = decltype(element);

@@ -96,9 +96,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 }  // namespace
 
-void token_gradients(const Backward& call, const TableGrads& per_token, bool aligned, int threads,
-                     Stream stream) {
+void token_gradients(const Backward& call, const TableGrads& per_token, bool aligned,
+                     int min_threads, Stream stream) {
   if (call.shape.width > kMaxSpans * kSpan) throw std::length_error("samebits: row too wide");
+  const int threads = threads_for(call.shape.width, 4, min_threads);
   launch(aligned ? token_kernel<true> : token_kernel<false>, {call.shape.tokens, threads}, stream,
          call, per_token);
 }

@@ -26,6 +26,13 @@ inline bool all_are(Dtype dtype, std::initializer_list<View> views) {
                      [dtype](const View& view) { return !view.data || view.dtype == dtype; });
 }
 
+// The smallest power of two, from `min_threads` on, that covers a row with `vectors` a thread.
+inline int threads_for(int width, int vectors, int min_threads) {
+  int threads = kWarp;
+  while (threads < min_threads || threads * vectors * kVector < width) threads *= 2;
+  return threads;
+}
+
 struct Row {
   char* data;
   Dtype dtype;

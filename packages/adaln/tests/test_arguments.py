@@ -42,7 +42,7 @@ VALID = {
         (modulate, {"scale": X[:1]}, ValueError, r"scale must be \[B, H\]"),
         (modulate, {"shift": X}, ValueError, "shift must have the same rows as scale"),
         (modulate, {"scale": X, "index": INDEX}, ValueError, r"scale must be \[R, H\]"),
-        (modulate, {"scale": TABLE[:0], "index": INDEX}, ValueError, "R at least 1"),
+        (modulate, {"scale": TABLE[:0], "index": INDEX}, ValueError, "R from 1 to"),
         (modulate, {"shift": TABLE[:1], "index": INDEX}, ValueError, "shift must have the same"),
         (gated_residual, {"branch": X[:1]}, ValueError, "branch must have the residual's shape"),
         (gated_residual, {"index": INDEX + 5}, ValueError, r"index must be in \[0, 2\), got 5"),

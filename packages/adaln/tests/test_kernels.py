@@ -129,11 +129,14 @@ def test_a_row_too_wide_is_refused_by_a_named_kernel(kernels, device):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::samebits.core.FallbackWarning")
-def test_a_row_too_wide_falls_back_with_the_reason(device):
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_row_too_wide_falls_back_with_the_reason(compiled, device):
+    inputs = make(modulate, (1, 2, 16385), "sample", device)
+    run = torch.compile(modulate, fullgraph=True, backend="aot_eager") if compiled else modulate
     with trace() as records:
-        results(modulate, make(modulate, (1, 2, 16385), "sample", device))
+        results(run, inputs)
     assert [record.backend for record in records] == ["reference"] * 2
-    assert "H is 16385" in records[0].reason
+    assert all("H is 16385" in record.reason for record in records)
 
 
 @pytest.mark.gpu
@@ -165,10 +168,7 @@ def test_large_calls(function, shape, rows, dtype, device):
 @pytest.mark.parametrize("width", [256, 1000, 1001, 4096])
 def test_bits_do_not_depend_on_the_thread_count(threads, width, kernels, device, monkeypatch):
     if kernels == "cuda":
-        cuda = importlib.import_module("samebits.adaln.cuda")
-        monkeypatch.setattr(cuda, "row_threads", lambda _: threads)
-        if width <= 8 * threads:  # the one-pass kernel needs a thread for each vector
-            monkeypatch.setattr(cuda, "tile_threads", lambda *_: threads)
+        monkeypatch.setattr(importlib.import_module("samebits.adaln.cuda"), "MIN_THREADS", threads)
     else:
         for name in ("forward", "backward"):
             module = importlib.import_module(f"samebits.adaln.triton.{name}")

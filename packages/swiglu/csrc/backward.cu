@@ -67,7 +67,8 @@ void activate_backward(const Rows& gate, const Rows& up, const Rows& upstream, c
     const Work work = plan<F>(gate, up, options, is_contiguous(upstream), grid);
     T* grad_gate = static_cast<T*>(grads.gate);
     T* grad_up = has_halves(options) ? grad_gate + work.width : static_cast<T*>(grads.up);
-    launch(gradient_kernel<F>, grid, stream, work, upstream, grad_gate, grad_up, gate.width, options);
+    launch(gradient_kernel<F>, grid, stream, work, upstream, grad_gate, grad_up, gate.width,
+           options);
   });
 }
 

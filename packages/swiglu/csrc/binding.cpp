@@ -26,5 +26,4 @@ PYBIND11_MODULE(_C, module) {
              {up, dtype, count, width, count, 1, width, 0, 0}, result, options, stream);
   });
   module.def("activate_backward", &activate_backward);
-  module.def("tune", [](int s, int t) { tune_steps = s, tune_threads = t; });  // TUNE
 }

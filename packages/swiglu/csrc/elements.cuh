@@ -1,4 +1,4 @@
-// The contract's arithmetic for one element. reference.py is its twin, line for line.
+// The contract's arithmetic for one element. reference.py is its twin.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -69,7 +69,7 @@ struct Formula {
         gate_limit(options.limit_after_silu ? INFINITY : up_limit),
         silu_limit(options.limit_after_silu ? up_limit : INFINITY) {}
 
-  // The conversion of a pair runs at twice the rate of a single one.
+  // Through a pair, since the instruction that converts a single value is slower.
   static __device__ __forceinline__ float rounded(float x) {
     if constexpr (!Eager) {
       return x;

@@ -35,7 +35,8 @@ void activate(const Rows& gate, const Rows& up, void* result, const Options& opt
     using F = decltype(form);
     Grid grid;
     const Work work = plan<F>(gate, up, options, true, grid);
-    launch(activate_kernel<F>, grid, stream, work, static_cast<typename F::Result*>(result), options);
+    launch(activate_kernel<F>, grid, stream, work, static_cast<typename F::Result*>(result),
+           options);
   });
 }
 

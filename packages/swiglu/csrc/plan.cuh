@@ -14,12 +14,8 @@ void with_formula(const Options& options, Body&& body) {
   with_flag(is_variant, [&](auto variant) {
     constexpr bool kVariant = decltype(variant)::value;
     constexpr bool kCanRound = sizeof(T) < sizeof(float);
-    if constexpr (std::is_same_v<Result, __nv_bfloat16>) {  // TUNE
-      if (tune_steps == 1) return options.eager ? body(Form<T, Result, L, kVariant, true, 1>{}) : body(Form<T, Result, L, kVariant, false, 1>{});  // TUNE
-      if (tune_steps == 4) return options.eager ? body(Form<T, Result, L, kVariant, true, 4>{}) : body(Form<T, Result, L, kVariant, false, 4>{});  // TUNE
-    }  // TUNE
-    if (options.eager) return body(Form<T, Result, L, kVariant, kCanRound, 2>{});
-    body(Form<T, Result, L, kVariant, false, 2>{});
+    if (options.eager) return body(Form<T, Result, L, kVariant, kCanRound>{});
+    body(Form<T, Result, L, kVariant, false>{});
   });
 }
 
@@ -27,8 +23,7 @@ template <typename T, typename Result, typename Body>
 void with_layout(const Rows& up, const Options& options, Body&& body) {
   if (options.interleaved) return with_formula<T, Result, Layout::kInterleaved>(options, body);
   if (options.packed || up.data) return with_formula<T, Result, Layout::kPair>(options, body);
-  if constexpr (std::is_same_v<Result, __nv_bfloat16>) if (tune_steps == 4) return body(Form<T, Result, Layout::kGateOnly, false, false, 4>{});  // TUNE
-  body(Form<T, Result, Layout::kGateOnly, false, false, 2>{});
+  body(Form<T, Result, Layout::kGateOnly, false, false>{});
 }
 
 // Calls `body(Form<...>{})`.
@@ -47,6 +42,17 @@ inline bool is_contiguous(const Rows& rows) {
 
 inline bool has_halves(const Options& options) { return options.packed && !options.interleaved; }
 
+// The most threads to a row's tile that leave at most an eighth of those `needed` idle.
+inline int lanes_for(int64_t needed) {
+  constexpr int kLanesPerLine = 8;  // fewer would cut cache lines, so only a short row gets fewer
+  int lanes = kThreads;
+  while (lanes >= 2 * needed) lanes /= 2;
+  while (lanes > kLanesPerLine && 8 * (ceil_div(needed, lanes) * lanes - needed) > needed) {
+    lanes /= 2;
+  }
+  return lanes;
+}
+
 // `may_join` says that no other tensor of the call has gaps between its rows.
 template <typename F>
 Work plan(const Rows& gate, const Rows& up, const Options& options, bool may_join, Grid& grid) {
@@ -58,15 +64,12 @@ Work plan(const Rows& gate, const Rows& up, const Options& options, bool may_joi
     work.width *= work.count;  // one long row is whole vectors, whatever the width
     work.count = 1;
   }
-  // The widest tile that leaves at most an eighth of the threads idle at the end of a row.
-  const int threads = tune_threads;
   const int64_t needed = ceil_div(work.width, F::kSpan * F::kSteps);
-  int lanes = threads;
-  while (8 * (ceil_div(needed, lanes) * lanes - needed) > needed && (lanes > 8 || lanes >= 2 * needed)) lanes /= 2;
+  const int lanes = lanes_for(needed);
   const int64_t tiles_per_row = ceil_div(needed, lanes);
   work.lane_bits = __builtin_ctz(lanes);
   work.tiles_per_row = static_cast<unsigned>(tiles_per_row);
-  grid = {ceil_div(work.count, threads / lanes) * tiles_per_row, threads};
+  grid = {ceil_div(work.count, kThreads / lanes) * tiles_per_row, kThreads};
   return work;
 }
 

@@ -18,11 +18,10 @@ struct Grads {
 };
 
 // `result` is contiguous.
-void activate(const Rows& gate, const Rows& up, void* result, const Options& options, Stream stream);
+void activate(const Rows& gate, const Rows& up, void* result, const Options& options,
+              Stream stream);
 
 void activate_backward(const Rows& gate, const Rows& up, const Rows& upstream, const Grads& grads,
                        const Options& options, Stream stream);
-
-inline int tune_steps = 2, tune_threads = 256;  // TUNE
 
 }  // namespace samebits::swiglu

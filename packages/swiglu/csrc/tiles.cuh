@@ -1,28 +1,30 @@
 // How threads share out the elements, and move them between memory and float32 registers.
 #pragma once
 
+#include <algorithm>
+
 #include "samebits/launch.cuh"
 #include "samebits/memory.cuh"
 #include "swiglu.h"
 
 namespace samebits::swiglu {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 
 // Packed halves are a pair of views.
 enum class Layout { kGateOnly, kPair, kInterleaved };
 
 // All that a kernel is compiled for.
-template <typename Input, typename Output, Layout L, bool Variant, bool Eager, int S>
+template <typename Input, typename Output, Layout L, bool Variant, bool Eager>
 struct Form {
   using T = Input;
   using Result = Output;
   static constexpr Layout kLayout = L;
   static constexpr bool kVariant = Variant, kEager = Eager;
   static constexpr int kSpread = L == Layout::kInterleaved ? 2 : 1;  // input columns a result
-  // Results in a thread's step: the widest tensor moves 16 bytes, so a warp's accesses have no gaps.
+  // Results in a step. The widest tensor moves 16 bytes, so a warp's accesses have no gaps.
   static constexpr int kSpan = 16 / std::max(sizeof(Input) * kSpread, sizeof(Output));
-  static constexpr int kSteps = S;
+  static constexpr int kSteps = L == Layout::kPair ? 2 : 4;  // four loads in flight
 };
 
 // N consecutive elements, of which the first `count` exist. They move at once if whole and aligned.
@@ -91,7 +93,7 @@ struct Position {
     const unsigned tile = blockIdx.x - band * work.tiles_per_row;
     const int lane = threadIdx.x & ((1 << work.lane_bits) - 1);
     stride = F::kSpan << work.lane_bits;
-    row = int64_t{band} * (blockDim.x >> work.lane_bits) + (threadIdx.x >> work.lane_bits);
+    row = int64_t{band} * (kThreads >> work.lane_bits) + (threadIdx.x >> work.lane_bits);
     column = int64_t{tile} * (stride * F::kSteps) + lane * F::kSpan;
     remaining = row < work.count ? min(work.width - column, int64_t{stride * F::kSteps}) : 0;
   }
@@ -108,7 +110,8 @@ struct Inputs {
 
   __device__ __forceinline__ Inputs(const Work& work, const Position<F>& at) {
     const T* gate = row_start<const T>(work.gate, at.row) + at.column * F::kSpread;
-    const T* up = F::kLayout == Layout::kPair ? row_start<const T>(work.up, at.row) + at.column : nullptr;
+    const T* up = nullptr;
+    if (F::kLayout == Layout::kPair) up = row_start<const T>(work.up, at.row) + at.column;
 #pragma unroll
     for (int step = 0; step < F::kSteps; ++step) {
       gates[step].load(gate + step * at.stride * F::kSpread, at.count(step) * F::kSpread);

@@ -118,6 +118,7 @@ def test_one_input_alone_gets_its_gradient(wanted, backend, device):
     *inputs, upstream = (normal((3, 40), seed).to(device) for seed in (1, 2, 3))
     expected = evaluate(swiglu, inputs, upstream)[1 + wanted]
     inputs[wanted].requires_grad_()
+    torch.compiler.reset()
     for run in (swiglu, torch.compile(swiglu, fullgraph=True, backend="aot_eager")):
         assert_same_bits(torch.autograd.grad(run(*inputs), inputs[wanted], upstream)[0], expected)
 

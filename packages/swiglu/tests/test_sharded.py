@@ -102,6 +102,7 @@ def check_errors(line, square):
 
 
 def run_rank(rank, store):
+    torch.set_num_threads(1)  # after a fork, autograd's threads would race to rebuild torch's pool
     dist.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=120), world_size=RANKS, rank=rank
     )

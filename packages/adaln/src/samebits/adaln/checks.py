@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits.adaln.calls import Modulate
+from samebits.adaln.contract import MAX_ROWS
 from samebits.adaln.layout import layout_of, tables_of
 from samebits.core.arguments import FLOATS, INTEGERS, check_choice, check_number, check_tensor
 
@@ -108,10 +109,10 @@ def _rows_by(name: str, table: Any, x: Tensor, index: Tensor | None) -> str:
     batch, length, width = x.shape
     shape = table.shape
     if index is not None:
-        if len(shape) != 2 or shape[0] == 0 or shape[1] != width:
+        if len(shape) != 2 or not 0 < shape[0] <= MAX_ROWS or shape[1] != width:
             raise ValueError(
-                f"{name} must be [R, H] beside an index, with R at least 1 and H = {width}; "
-                f"got {list(shape)}"
+                f"{name} must be [R, H] beside an index, with R from 1 to {MAX_ROWS} and "
+                f"H = {width}; got {list(shape)}"
             )
         return "shared"
     if len(shape) in (2, 3) and shape[-1] == width:

@@ -15,26 +15,14 @@ from samebits.adaln.plan import (
     plan_backward,
     unsupported,
 )
-from samebits.adaln.views import VECTOR, View, all_aligned, table_views, token_views
+from samebits.adaln.views import View, all_aligned, table_views, token_views
 from samebits.core.cuda import DTYPE_CODES, pointer, stream_struct
 
 __all__ = ["modulate", "modulate_backward", "unsupported"]
 
 _C = importlib.import_module("samebits.adaln._C")
 
-_WARP = 32
-_VECTORS_A_THREAD = 4
-TUNE = {"prefetch": 0, "blocks": 2, "stages": 4}
-
-
-def row_threads(width: int) -> int:
-    """For a block that takes one token. No bit depends on it."""
-    return max(_WARP, 1 << (-(-width // (_VECTORS_A_THREAD * VECTOR)) - 1).bit_length())
-
-
-def tile_threads(width: int, tile: int) -> int:
-    """For a block that takes a tile. No bit depends on it."""
-    return -(-max(width // VECTOR, tile) // _WARP) * _WARP
+MIN_THREADS = 32  # in a block. No bit depends on it, which the tests show by raising it
 
 
 def modulate(call: Modulate, out: Modulated) -> None:
@@ -57,14 +45,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
         out.state.data_ptr(),
     )
     aligned = all_aligned(layout.width, views)
-    _C.forward(
-        arguments,
-        aligned,
-        row_threads(layout.width),
-        TUNE["prefetch"],
-        TUNE["blocks"],
-        stream_struct(call.x),
-    )
+    _C.forward(arguments, aligned, MIN_THREADS, stream_struct(call.x))
 
 
 def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
@@ -98,11 +79,10 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
         folds = tiling is plan.tiling
         marks = allocate_used(call, plan) if folds else None
         partials = tuple(map(pointer, (*sums, marks))) if folds else (0,) * 5
-        threads = tile_threads(width, tiling.tile)
-        if done := _C.tile_gradients(arguments, tiling, partials, threads, TUNE["stages"], stream):
+        if done := _C.tile_gradients(arguments, tiling, partials, MIN_THREADS, stream):
             folded, used = folds, marks
     if not done and (out.x is not None or _any(plan.per_token)):
-        _C.token_gradients(arguments, _outputs(plan.per_token), aligned, row_threads(width), stream)
+        _C.token_gradients(arguments, _outputs(plan.per_token), aligned, MIN_THREADS, stream)
 
     partials = tuple(map(pointer, (*sums, used)))
     if any(plan.summed) and not folded:

@@ -11,12 +11,11 @@ from samebits.core.cuda import multiprocessors
 
 MAX_WIDTH = 16384
 MAX_TOKENS = 2**31 - 2**10
-MAX_BANKS = 2**20
 
 ONE_PASS_WIDTH = 6144  # a wider row's sums don't fit a block's registers
 ONE_PASS_TILE = 256
+INPUTS_TILE = 16  # positions, where a pass makes no sums
 _NO_TABLES = Tables(None, None, None, None)
-TUNE = {"rows": 16}
 
 
 class Plan(NamedTuple):
@@ -31,17 +30,14 @@ class Plan(NamedTuple):
 
 
 def unsupported(call: Modulate | ModulateGrad) -> str | None:
-    if not isinstance(call, Modulate):
-        return None
-    batch, length, width = call.x.shape
+    """Backward is asked too: in a compiled program it chooses its backend again."""
+    batch, length, _ = call[0].shape
+    table = next(each for each in (call.modulation, call.scale, call.gate) if each is not None)
+    width = table.shape[-1] // (1 if call.modulation is None else 3)
     if width > MAX_WIDTH:
         return f"H is {width}, and the kernels take at most {MAX_WIDTH}"
     if batch * length > MAX_TOKENS:
         return f"there are {batch * length} tokens, and the kernels take at most {MAX_TOKENS}"
-    if call.rows_by == "shared":
-        table = call.gate if call.scale is None else call.scale
-        if table is not None and len(table) > MAX_BANKS:
-            return f"the table has {len(table)} rows, and the kernels take at most {MAX_BANKS}"
     return None
 
 
@@ -90,7 +86,7 @@ def one_pass_tiling(call: ModulateGrad, out: Gradients, plan: Plan) -> Tiling | 
         enough = 3 * tiling.groups * tiling.tiles >= multiprocessors(call.state.get_device())
         if tiling.tile <= 64 or enough:
             return tiling
-    tile = TUNE["rows"]
+    tile = INPUTS_TILE
     if layout.banks > tile:
         return None
     return Tiling(layout.groups, layout.length, layout.banks, tile, -(-layout.length // tile))

@@ -71,4 +71,6 @@ def allocate_grads(call: ActivateGrad) -> Grads:
 
 
 def _contiguous_like(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():  # spares a small call the parsing of a keyword
+        return torch.empty_like(tensor)
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -29,7 +29,7 @@ from samebits.core.triton import Kernel
 TILE_COLUMNS_A_THREAD = 32
 TOKEN_COLUMNS_A_THREAD = 16
 _RING_BYTES = 96 * 1024  # of shared memory for later tokens; every supported GPU has that much
-TUNE = {"stages": 4}
+MAX_STAGES = 4
 
 
 def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
@@ -66,7 +66,7 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
             tile=tiling.tile,
             partials=tuple(sums) if folded else (None,) * 4,
             used=used,
-            STAGES=min(TUNE["stages"], 1 + _RING_BYTES // stage),
+            STAGES=min(MAX_STAGES, 1 + _RING_BYTES // stage),
             num_warps=warps_for(width, TILE_COLUMNS_A_THREAD),
         )
     elif out.x is not None or any(grad is not None for grad in plan.per_token):

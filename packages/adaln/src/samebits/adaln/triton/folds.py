@@ -1,5 +1,7 @@
 """Sums down the columns, in order: of the tokens' terms, and then of the tiles' sums."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,19 +21,33 @@ from samebits.core.availability import interpreting
 from samebits.core.triton import Kernel, aligned_start
 
 _SHIFT, _SCALE, _GATE, _WEIGHT = map(tl.constexpr, range(4))
-# The interpreter pays for each operation, whatever its size, so it gets whole rows and few terms.
-_INTERPRETED_TERMS = 4
-TUNE = {"long": (128, 32, 4, 3), "short": (8, 512, 2, 1), "tiles": (128, 32, 4)}
+
+
+class Block(NamedTuple):
+    """What a program loads at a time. No bit depends on it."""
+
+    terms: int
+    columns: int
+    warps: int
+    stages: int
+
+
+# A long fold gets its parallelism from narrow strips, with many terms in flight.
+LONG = Block(terms=128, columns=32, warps=4, stages=3)
+SHORT = Block(terms=8, columns=512, warps=2, stages=1)
+
+
+def block_for(usual: Block, width: int) -> Block:
+    """The interpreter pays for each operation, whatever its size, so it takes whole rows."""
+    return usual._replace(terms=4, columns=padded(width)) if interpreting() else usual
 
 
 def fold_tokens(
     plan: Plan, operands: Operands, length: int, sums: list[Tensor | None], aligned: bool
 ) -> None:
     layout, tiling = plan.layout, plan.tiling
-    # A long fold gets its parallelism from narrow strips, with many tokens in flight.
-    tokens, columns, warps, stages = TUNE["long" if tiling.tile > ONE_PASS_TILE else "short"]
-    if interpreting():
-        tokens, columns = _INTERPRETED_TERMS, padded(layout.width)
+    usual = LONG if tiling.tile > ONE_PASS_TILE else SHORT
+    tokens, columns, warps, stages = block_for(usual, layout.width)
     _fold_tokens(
         (tiling.folds * triton.cdiv(layout.width, columns), len(sums)),
         operands=operands,
@@ -45,6 +61,7 @@ def fold_tokens(
         TOKENS=tokens,
         COLUMNS=columns,
         STAGES=stages,
+        maxnreg=168,  # left alone, the assembler spills to stay at 96
         num_warps=warps,
     )
 
@@ -52,9 +69,7 @@ def fold_tokens(
 def fold_tiles(plan: Plan, sums: list[Tensor | None], used: Tensor | None) -> None:
     tiling, width = plan.tiling, plan.layout.width
     first = next(grad for grad in plan.folded if grad is not None)
-    terms, columns, warps = TUNE["tiles"]
-    if interpreting():
-        terms, columns = _INTERPRETED_TERMS, padded(width)
+    terms, columns, warps, _ = block_for(LONG, width)
     _fold_tiles(
         (tiling.groups * tiling.banks * triton.cdiv(width, columns), len(sums)),
         partials=tuple(sums),

@@ -7,13 +7,7 @@ import triton.language as tl
 
 from samebits.adaln import calls
 from samebits.adaln.views import View
-from samebits.core.triton import _DISGUISE, aligned_start
-from samebits.core.triton import _undisguised as undisguised
-
-
-def disguised(value: int) -> int:
-    return value << 4 | _DISGUISE.value
-
+from samebits.core.triton import aligned_start, disguised, undisguised
 
 STATE_WIDTH = tl.constexpr(calls.STATE_WIDTH)
 

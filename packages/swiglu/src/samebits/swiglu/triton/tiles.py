@@ -16,7 +16,8 @@ from samebits.core.triton import (
 )
 from samebits.swiglu.calls import Activate, ActivateGrad
 
-TUNE = [2048, 4]
+_TILE = 2048  # results a program
+_WARPS = 4
 _NARROWEST = 64
 
 
@@ -24,7 +25,6 @@ def plan(
     call: Activate | ActivateGrad, **inputs: Tensor | None
 ) -> tuple[tuple[int], dict[str, Any]]:
     """The grid, and the arguments that describe the tiles and each input's rows."""
-    _TILE, _WARPS = TUNE
     views = {name: as_rows(tensor) for name, tensor in inputs.items() if tensor is not None}
     gate, halves = views["gate"], call.packed and not call.interleaved
     count, width = gate.rows, gate.width // 2 if call.packed else gate.width
