@@ -31,16 +31,18 @@ class Operator:
 
     name: str
     contract: int  # bits change only with this number
+    # For a second operator in a distribution: its package there, such as "logprob.linear".
+    subpackage: str | None = None
     _usual: dict[tuple[torch.device, str | None], Choice] = field(default_factory=dict, repr=False)
     _warned: bool = field(default=False, repr=False)
 
     @property
     def package(self) -> str:
-        return "samebits." + self.name.replace("-", "_")
+        return "samebits." + (self.subpackage or self.name).replace("-", "_")
 
     @property
     def distribution(self) -> str:
-        return "samebits-" + self.name
+        return "samebits-" + (self.subpackage or self.name).partition(".")[0].replace("_", "-")
 
     def choose(self, call: Any, device: torch.device, named: str | None) -> Choice:
         choice = self._usual.get((device, named))

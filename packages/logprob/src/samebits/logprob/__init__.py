@@ -1,5 +1,17 @@
 """Token log-probabilities with the same bits on every backend and in every batch."""
 
+from samebits.logprob.linear.ops import linear_logprob, linear_token_stats, project
 from samebits.logprob.ops import TokenStats, log_softmax, selected_logprob, token_stats
+from samebits.logprob.shards.partial import PartialStats, partial_stats
 
-__all__ = ["TokenStats", "log_softmax", "selected_logprob", "token_stats"]
+__all__ = [
+    "PartialStats",
+    "TokenStats",
+    "linear_logprob",
+    "linear_token_stats",
+    "log_softmax",
+    "partial_stats",
+    "project",
+    "selected_logprob",
+    "token_stats",
+]

@@ -1,9 +1,12 @@
-"""What every backend implements: `score(call, out)` and `score_backward(call, out)`."""
+"""What every backend implements: `score` and `score_backward`, and for vocabulary shards
+`summarize` and `merge`. Each takes `(call, out)`."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from samebits.logprob import message
 
 # A row's state is all that backward needs: its largest logit, the log of the sum relative to that
 # logit, 1 / temperature (0 for a skipped row, NaN for a bad one), its entropy and its sum of p^2.
@@ -19,12 +22,14 @@ class Score(NamedTuple):
     temperatures: Tensor | None  # float32; replaces `temperature`
     temperature: float
     softcap: float | None
-    vocab_size: int
+    vocab_size: int  # for a shard, that of the whole vocabulary, or 0 if it wasn't given
     ignore_index: int
     with_stats: bool
     keep_state: bool  # an allocation is a tenth of a small call
     validate: bool
     inplace_backward: bool
+    vocab_offset: int | None = None  # the first id of a shard
+    messages: Tensor | None = None  # `[shards, ..., words]`, for `merge`
 
 
 class Scores(NamedTuple):
@@ -55,6 +60,19 @@ class LogitsGrad(NamedTuple):
     logits: Tensor
 
 
+class Message(NamedTuple):
+    message: Tensor
+
+
+def shard_span(call: Score) -> message.Span:
+    """The ids that a shard holds, without the padding."""
+    start = call.vocab_offset or 0
+    stop = start + call.logits.shape[-1]
+    if call.vocab_size:
+        start, stop = min(start, call.vocab_size), min(stop, call.vocab_size)
+    return message.Span(start, stop)
+
+
 def targets_per_row(call: Score | ScoreGrad) -> int:
     if call.targets is None:
         return 0
@@ -74,6 +92,12 @@ def allocate_scores(call: Score) -> Scores:
     rows = call.logits.shape[:-1]
     entropy, logsumexp, sum_p_squared = (logprob.new_empty(rows) for _ in range(3))
     return Scores(logprob, entropy, logsumexp, sum_p_squared, state)
+
+
+def allocate_message(call: Score) -> Message:
+    """Zeros, as a backend writes only the edges and targets that the shard holds."""
+    shape = (*call.logits.shape[:-1], message.PICKED + targets_per_row(call))
+    return Message(call.logits.new_zeros(shape, dtype=torch.int64))
 
 
 def allocate_logits_grad(call: ScoreGrad) -> LogitsGrad:

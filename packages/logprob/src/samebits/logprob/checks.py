@@ -8,6 +8,7 @@ from torch import Tensor
 from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
 from samebits.core.library import tracing
 from samebits.core.numerics import f32
+from samebits.logprob import message
 from samebits.logprob.calls import Score
 from samebits.logprob.contract import MAX_SCALE, MAX_VOCABULARY, MIN_SCALE
 
@@ -24,9 +25,21 @@ def checked_call(
     inplace_backward: bool,
     ignore_index: int = -100,
     with_stats: bool = False,
+    sharded: bool = False,
+    vocab_offset: int | None = None,
 ) -> Score:
     """`logits` has passed `check_logits`, and `targets` comes from `checked_targets`."""
     width = logits.shape[-1]
+    if vocab_offset is not None:
+        if not sharded:
+            raise ValueError(f"vocab_offset needs a group, got {vocab_offset!r} and group=None")
+        vocab_offset = check_integer("vocab_offset", vocab_offset, 0, MAX_VOCABULARY - width)
+    if vocab_size is None:
+        vocab_size = 0 if sharded else width
+    else:
+        vocab_size = check_integer(
+            "vocab_size", vocab_size, 1, MAX_VOCABULARY if sharded else width
+        )
     temperatures = None
     if isinstance(temperature, Tensor):
         temperatures, temperature = _checked_temperatures(temperature, logits), 1.0
@@ -40,18 +53,20 @@ def checked_call(
         temperatures,
         check_number("temperature", temperature, MIN_SCALE, MAX_SCALE),
         None if softcap is None else check_number("softcap", softcap, MIN_SCALE, MAX_SCALE),
-        width if vocab_size is None else check_integer("vocab_size", vocab_size, 1, width),
+        vocab_size,
         check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         with_stats,
         targets is None or logits.requires_grad or tracing(),
         bool(validate),
         bool(inplace_backward),
+        vocab_offset,
     )
 
 
-def check_logits(logits: Any) -> None:
+def check_logits(logits: Any, sharded: bool = False) -> None:
+    """A shard may be empty."""
     check_tensor("logits", logits, FLOATS)
-    if logits.ndim == 0 or not 0 < logits.shape[-1] <= MAX_VOCABULARY:
+    if logits.ndim == 0 or not (0 if sharded else 1) <= logits.shape[-1] <= MAX_VOCABULARY:
         raise ValueError(
             f"logits must be [..., V] with V from 1 to {MAX_VOCABULARY}, got {list(logits.shape)}"
         )
@@ -73,15 +88,15 @@ def check_values(call: Score) -> None:
     """Reads tensors, so on a GPU it waits, and runs only on request."""
     if not (call.validate or call.logits.is_cpu):
         return
-    rows = call.logits.shape[:-1]
+    rows, vocab_size = call.logits.shape[:-1], checked_vocabulary(call)
     live = call.logits.new_ones(rows, dtype=torch.bool) if call.mask is None else call.mask
     if call.targets is not None and call.targets.numel():
         targets = call.targets.reshape(*rows, -1).long()
         scored = (targets != call.ignore_index) & live[..., None]
-        bad = targets[scored & ((targets < 0) | (targets >= call.vocab_size))]
+        bad = targets[scored & ((targets < 0) | (targets >= vocab_size))]
         if bad.numel():
             raise ValueError(
-                f"targets must be in [0, {call.vocab_size}) or ignore_index "
+                f"targets must be in [0, {vocab_size}) or ignore_index "
                 f"({call.ignore_index}), got {bad[0].item()}"
             )
         live = scored.any(-1)
@@ -92,6 +107,20 @@ def check_values(call: Score) -> None:
             raise ValueError(
                 f"temperature must be between {MIN_SCALE:g} and {MAX_SCALE:g}, got {bad[0].item()}"
             )
+
+
+def checked_vocabulary(call: Score) -> int:
+    """The number of ids. Shards must follow one another from 0, which their messages tell."""
+    if call.messages is None or call.messages.numel() == 0:
+        return call.vocab_size
+    spans = call.messages[..., message.START : message.STOP + 1].reshape(len(call.messages), -1, 2)
+    starts, stops = spans[:, 0].T.tolist()
+    if starts != [0, *stops[:-1]] or call.vocab_size not in (0, stops[-1]):
+        raise ValueError(
+            f"shards must cover the ids from 0 to {call.vocab_size or 'the last'} in order, got "
+            f"{[range(*span) for span in zip(starts, stops, strict=True)]}: check vocab_offset"
+        )
+    return stops[-1]
 
 
 def _checked_temperatures(temperature: Tensor, logits: Tensor) -> Tensor:

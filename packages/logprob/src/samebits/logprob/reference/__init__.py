@@ -2,5 +2,6 @@
 
 from samebits.logprob.reference.backward import score_backward
 from samebits.logprob.reference.forward import score
+from samebits.logprob.reference.shards import merge, summarize
 
-__all__ = ["score", "score_backward"]
+__all__ = ["merge", "score", "score_backward", "summarize"]

@@ -52,7 +52,8 @@ def _direct_gradient(
     grads = torch.where(targets != call.ignore_index, call.grad_logprob.view(shape)[rows], 0.0)
     for k in range(shape[1]):
         column, grad = targets[:, k, None].clamp(0, call.vocab_size - 1), grads[:, k, None]
-        direct.scatter_(1, column, direct.gather(1, column) + grad)
+        lands = column == targets[:, k, None]  # else another shard holds the target
+        direct.scatter_(1, column, direct.gather(1, column) + torch.where(lands, grad, 0.0))
         total += grad
     return direct, total
 

@@ -1,6 +1,7 @@
 """Log-probabilities and row statistics."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,58 +12,74 @@ from samebits.core.numerics.reference import divide, fma
 from samebits.logprob.calls import Score, Scores, targets_per_row
 from samebits.logprob.contract import MAX_SCALE, MIN_SCALE
 from samebits.logprob.reference.elements import capped, log_probability
-from samebits.logprob.reference.summary import summarize
+from samebits.logprob.reference.summary import Part, statistics, sum_groups
+
+
+class RowOptions(NamedTuple):
+    targets: Tensor  # `[rows, K]`
+    scored: Tensor  # the targets that aren't ignored
+    temperature: Tensor
+    scale: Tensor  # log2(e) / temperature
+    live: Tensor  # neither masked nor wholly ignored
+    usable: Tensor  # the temperature is in range
+
+    def bad(self, vocab_size: int | Tensor) -> Tensor:
+        """The rows whose target or temperature makes them NaN."""
+        outside = (self.targets < 0) | (self.targets >= vocab_size)
+        return ~self.usable | (self.scored & outside).any(1)
+
+    def of(self, rows: slice) -> "RowOptions":
+        return self._make(field[rows] for field in self)
 
 
 def score(call: Score, out: Scores) -> None:
-    count = call.logits.shape[:-1].numel()
-    if count == 0:
+    if call.logits.numel() == 0:
         return
-    targets = out.logprob.new_empty((count, 0), dtype=torch.int64)
+    all_options = row_options(call)
+    for rows, index in row_batches(call.logits):
+        options = all_options.of(rows)
+        z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
+        part = sum_groups(z, options.scale, call.with_stats)
+        if call.targets is None:
+            z = torch.nn.functional.pad(z, (0, call.logits.shape[-1] - z.shape[1]), value=-math.inf)
+        else:
+            z = z.gather(1, options.targets.clamp(0, call.vocab_size - 1))
+        write_scores(call, out, rows, options, options.bad(call.vocab_size), part, z)
+
+
+def row_options(call: Score) -> RowOptions:
+    count = call.logits.shape[:-1].numel()
+    targets = call.logits.new_empty((count, 0), dtype=torch.int64)
     if call.targets is not None:
         targets = call.targets.view(count, targets_per_row(call)).long()
-    temperature = out.logprob.new_full((count,), call.temperature)
+    temperature = call.logits.new_full((count,), call.temperature, dtype=torch.float32)
     if call.temperatures is not None:
         temperature = call.temperatures.view(count)
     scored = targets != call.ignore_index
-    live, bad = _row_status(call, targets, scored, temperature)
-    logprob = out.logprob.view(count, out.logprob.numel() // count)
-
-    for rows, index in row_batches(call.logits):
-        z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
-        state, logsumexp = _state(z, temperature[rows], bad[rows], call.with_stats)
-        state = torch.where(live[rows, None], state, 0.0)
-        if out.state is not None:
-            out.state[rows] = state
-        if call.targets is None:
-            z = torch.nn.functional.pad(z, (0, logprob.shape[1] - z.shape[1]), value=-math.inf)
-            wanted = live[rows, None]
-        else:
-            z = z.gather(1, targets[rows].clamp(0, call.vocab_size - 1))
-            wanted = live[rows, None] & scored[rows]
-        logprob[rows] = torch.where(wanted, log_probability(z, state), 0.0)
-        stats = (state[:, 3], torch.where(live[rows], logsumexp, 0.0), state[:, 4])
-        for output, values in zip(out[1:4], stats, strict=True):
-            if output is not None:
-                output.view(count)[rows] = values
-
-
-def _row_status(
-    call: Score, targets: Tensor, scored: Tensor, temperature: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Which rows count, and which have a target or temperature that makes them NaN."""
     live = scored.any(1) | (targets.shape[1] == 0)
     if call.mask is not None:
         live &= call.mask.view(-1)
     usable = (temperature >= f32(MIN_SCALE)) & (temperature <= f32(MAX_SCALE))
-    return live, ~usable | (scored & ((targets < 0) | (targets >= call.vocab_size))).any(1)
+    return RowOptions(targets, scored, temperature, divide(f32(LOG2E), temperature), live, usable)
 
 
-def _state(z: Tensor, temperature: Tensor, bad: Tensor, with_stats: bool) -> tuple[Tensor, Tensor]:
-    """The rows' state and their log-sum-exp."""
-    largest, log_sum, *stats = summarize(z, divide(f32(LOG2E), temperature), with_stats)
-    inverse_temperature = divide(1.0, temperature)
-    state = torch.stack([largest, log_sum, inverse_temperature, *stats], 1)
+def write_scores(
+    call: Score, out: Scores, rows: slice, options: RowOptions, bad: Tensor, part: Part, z: Tensor
+) -> None:
+    """`part` holds the whole of each of `rows`, and `z` the capped logits that are asked for."""
+    count, live = call.logits.shape[:-1].numel(), options.live
+    largest, log_sum, *stats = statistics(part, options.scale, call.with_stats)
+    state = torch.stack([largest, log_sum, divide(1.0, options.temperature), *stats], 1)
     state = torch.where((largest.isfinite() & ~bad)[:, None], state, math.nan)
     logsumexp = fma(largest, state[:, 2], log_sum)
-    return state, torch.where((largest == -math.inf) & ~bad, -math.inf, logsumexp)
+    logsumexp = torch.where((largest == -math.inf) & ~bad, -math.inf, logsumexp)
+    state = torch.where(live[:, None], state, 0.0)
+
+    if out.state is not None:
+        out.state[rows] = state
+    wanted = live[:, None] if call.targets is None else live[:, None] & options.scored
+    out.logprob.view(count, z.shape[1])[rows] = torch.where(wanted, log_probability(z, state), 0.0)
+    results = (state[:, 3], torch.where(live, logsumexp, 0.0), state[:, 4])
+    for output, values in zip(out[1:4], results, strict=True):
+        if output is not None:
+            output.view(count)[rows] = values

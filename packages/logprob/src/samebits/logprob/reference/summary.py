@@ -1,6 +1,7 @@
 """Sums a row's exponentials as integers, so that no order of its groups changes a bit."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,16 +28,42 @@ class Summary(NamedTuple):
     sum_p_squared: Tensor
 
 
-def summarize(z: Tensor, scale: Tensor, with_stats: bool) -> Summary:
-    """For capped logits `[rows, V]` and `scale = log2(e) / temperature`, `[rows]`."""
+class Part(NamedTuple):
+    """The sums over some groups of a row. Slot `b % 4` of a ring holds bin b."""
+
+    largest: Tensor  # +inf if there is a NaN
+    rings: Tensor  # `[..., 3, 4]`: mass, moment and square; 0 unless `largest` is finite
+
+
+def sum_groups(z: Tensor, scale: Tensor, with_stats: bool) -> Part:
+    """For capped logits `[rows, n]` and `scale = log2(e) / temperature`, `[rows]`."""
     groups = _grouped(torch.where(z.isnan(), math.inf, z))
     largest = groups.amax((1, 2)) + 0.0  # of two zeros, +0
-    terms = _group_terms(groups, scale, with_stats)
+    exponent, *sums = _group_terms(groups, scale, with_stats)
+    bins = _bin_numbers(exponent)
+    top = _bin_numbers(_anchor(largest, scale)[0])[:, None]
+    counted = (top - bins < BINS) & largest.isfinite()[:, None, None]
+    rings = bins.new_zeros((len(z), BINS, 3))
+    rings.scatter_add_(1, bins % BINS, torch.where(counted, torch.stack(sums, -1), 0))
+    return Part(largest, rings.mT)
+
+
+def merge_parts(parts: Part, scale: Tensor) -> Part:
+    """Joins parts along their first dimension: `[parts, rows]`."""
+    largest = parts.largest.amax(0)
+    tops, top = (_bin_numbers(_anchor(x, scale)[0])[..., None] for x in (parts.largest, largest))
+    age = (tops - torch.arange(BINS, device=top.device)) % BINS + top - tops
+    return Part(largest, torch.where(age < BINS, parts.rings, 0).sum(0))
+
+
+def statistics(part: Part, scale: Tensor, with_stats: bool) -> Summary:
+    """For the part that holds a whole row."""
+    largest = part.largest
     # All is measured against the largest logit's own term, so a certain token gets exactly 0.
     own = _group_terms(_grouped(largest[:, None]), scale, with_stats)
+    slots = (_bin_numbers(own.exponent).mT - torch.arange(BINS, device=scale.device)) % BINS
+    masses, moments, squares = (x.unbind(1) for x in part.rings.gather(2, slots).double().unbind(1))
 
-    age = (own.exponent >> 4) - (terms.exponent >> 4)
-    masses = _bins(terms.mass, age)
     mass, own_mass = _total(masses), own.mass[:, 0].double()
     ratio = mass / own_mass
     log_sum = log(ratio)
@@ -44,18 +71,21 @@ def summarize(z: Tensor, scale: Tensor, with_stats: bool) -> Summary:
         zeros = torch.zeros_like(largest)
         return Summary(largest, log_sum.float(), zeros, zeros)
 
-    moments = _bins(terms.moment, age)
     moment = _total([moments[n] - 16.0 * n * masses[n] for n in range(BINS)])
     mean_gap = moment / mass - own.moment[:, 0].double() / own_mass
     entropy = (log_sum - mean_gap * LN2).clamp(min=0.0)
-    square = _total(_bins(terms.square, (own.exponent >> 3) - (terms.exponent >> 3)))
-    sum_p_squared = (square / own.square[:, 0].double() / (ratio * ratio)).clamp(max=1.0)
+    sum_p_squared = (_total(squares) / own.square[:, 0].double() / (ratio * ratio)).clamp(max=1.0)
     return Summary(largest, log_sum.float(), entropy.float(), sum_p_squared.float())
 
 
+def _bin_numbers(exponent: Tensor) -> Tensor:
+    """`[..., 3]`: where a group's mass, moment and square go."""
+    return torch.stack([exponent >> 4, exponent >> 4, exponent >> 3], -1)
+
+
 def _grouped(z: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(z, (0, -z.shape[1] % GROUP), value=-math.inf)
-    return padded.unflatten(1, (-1, GROUP))
+    padding = -z.shape[1] % GROUP if z.shape[1] else GROUP
+    return torch.nn.functional.pad(z, (0, padding), value=-math.inf).unflatten(1, (-1, GROUP))
 
 
 def _anchor(largest: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,12 +130,8 @@ def _fixed(value: Tensor) -> Tensor:
     return (value * FIXED_POINT).round().long()
 
 
-def _bins(values: Tensor, age: Tensor) -> list[Tensor]:
-    """The top bins' exact sums, newest first, each then rounded to float64."""
-    return [torch.where(age == n, values, 0).sum(1).double() for n in range(BINS)]
-
-
-def _total(bins: list[Tensor]) -> Tensor:
+def _total(bins: Sequence[Tensor]) -> Tensor:
+    """Of float64 bins, the top one first."""
     total = bins[-1]
     for newer in reversed(bins[:-1]):
         total = total * 2.0**-16 + newer

@@ -1,0 +1,1 @@
+"""The LM head fused with the log-probs: a tensor-core operator with backends of its own."""

@@ -1,0 +1,1 @@
+"""Logits whose vocabulary is cut into shards: by a process group, a DTensor or the caller."""
