@@ -82,7 +82,8 @@ class Accumulator {
 #pragma unroll
     for (int age = 0; age < kBins; ++age) {
 #pragma unroll
-      for (int i = 0; i < kLinear; ++i) result.linear.sums[age][i] = slot(i, result.linear.top - age);
+      for (int i = 0; i < kLinear; ++i)
+        result.linear.sums[age][i] = slot(i, result.linear.top - age);
       if constexpr (Stats) result.squares.sums[age][0] = slot(2, result.squares.top - age);
     }
     return result;

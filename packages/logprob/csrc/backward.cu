@@ -6,7 +6,7 @@
 namespace samebits::logprob {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kThreads = 128;
 constexpr int kGradientLanes = 1024;  // running sums over a row of a dense upstream gradient
 
 // The gradient is direct + p * (constant + per_log2 * log2(p) + per_p * p).
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kGradientLanes)
   const float* start = row_start<const float>(dense, blockIdx.x);
   float sum = 0.0f;
 #pragma unroll 8
-  for (int column = threadIdx.x; column < vocab_size; column += kGradientLanes) sum += start[column];
+  for (int at = threadIdx.x; at < vocab_size; at += kGradientLanes) sum += start[at];
   lanes[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
@@ -66,7 +66,7 @@ __device__ __forceinline__ void add_targets(float (&direct)[N], const Targets& t
 
 // Grid: rows x tiles. A block writes one tile of the logits' gradient.
 template <typename T, bool Capped, bool Dense>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kThreads, 6)
     gradient_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
                     Rows grad, int tiles_per_row) {
   constexpr int N = kPerVector<T>;
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 void score_backward(const Logits& logits, const Targets& targets, const RowState* state,
-                    const Upstream& upstream, const Rows& grad, int threads, Stream stream) {
+                    const Upstream& upstream, const Rows& grad, Stream stream) {
   const bool is_dense = upstream.dense.data != nullptr;
   if (is_dense) {
     launch(dense_sum_kernel, {grad.count, kGradientLanes}, stream, upstream.dense,
@@ -152,11 +152,12 @@ void score_backward(const Logits& logits, const Targets& targets, const RowState
   }
   with_float_type(logits.rows.dtype, [&](auto element) {
     using T = decltype(element);
-    const int tiles = Tile<T>::per_row(grad.width, threads);
+    const int tiles = Tile<T>::per_row(grad.width, kThreads);
     with_flag(logits.cap != 0.0f, [&](auto capped) {
       with_flag(is_dense, [&](auto dense) {
         launch(gradient_kernel<T, decltype(capped)::value, decltype(dense)::value>,
-               {grad.count * tiles, threads}, stream, logits, targets, state, upstream, grad, tiles);
+               {grad.count * tiles, kThreads}, stream, logits, targets, state, upstream, grad,
+               tiles);
       });
     });
   });

@@ -12,6 +12,7 @@ namespace {
 constexpr int kMaxThreads = 384;
 constexpr int kMaxCluster = 8;
 constexpr int kRowThreads = 256;
+constexpr int kPrefetchBytes = 64;
 constexpr float kMinTemperature = 1e-30f, kMaxTemperature = 1e30f;
 
 struct RowStatus {
@@ -66,7 +67,7 @@ __device__ __forceinline__ RowState filled_state(float value) {
 template <typename T, bool Stats, bool Capped>
 __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 4) ? 1 : 2)
     score_kernel(Logits logits, Targets targets, RowOptions options, Scores out,
-                 int blocks_per_row, int prefetch) {
+                 int blocks_per_row) {
 #if __CUDA_ARCH__ >= 900
   if (blocks_per_row > 1) cooperative_groups::this_cluster().barrier_arrive();
 #endif
@@ -84,20 +85,23 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
   extern __shared__ int64_t shared[];  // the threads' rings, then the row's parts
   Accumulator<Stats> accumulator(shared);
   const int end = status.live && !status.bad ? logits.vocab_size : 0;
-  const int ahead = prefetch * stride;
   for (; column < end; column += stride) {
     Packed<T, kGroup> raw;
     raw.load_window(start, column, end, masked_logit<T>());
-    if (column + ahead < end) prefetch_to_l2(start + column + ahead);
+#pragma unroll
+    for (int at = 0; at < kGroup; at += kPrefetchBytes / sizeof(T)) {
+      if (column + stride + at < end) prefetch_to_l2(start + column + stride + at);
+    }
     accumulator.add(raw, cap, scale);
   }
   Summary<Stats> summary = accumulator.summary();
-  auto* parts = reinterpret_cast<Summary<Stats>*>(shared + blockDim.x * accumulator.kBytesPerThread / 8);
+  int64_t* after_rings = shared + blockDim.x * accumulator.kBytesPerThread / sizeof(int64_t);
+  auto* parts = reinterpret_cast<Summary<Stats>*>(after_rings);
   if (!merge_row(summary, parts, scale, blocks_per_row)) return;
 
   const bool usable = status.live && !status.bad && fabsf(summary.largest) < CUDART_INF_F;
-  const RowState state = usable ? summary.finish(scale, temperature)
-                                : filled_state(status.live ? CUDART_NAN_F : 0.0f);
+  const RowState state =
+      usable ? summary.finish(scale, temperature) : filled_state(status.live ? CUDART_NAN_F : 0.0f);
   if (threadIdx.x == 0) {
     if (out.state != nullptr) out.state[row] = state;
     if constexpr (Stats) {
@@ -167,7 +171,7 @@ void score(const Logits& logits, const Targets& targets, const RowOptions& optio
             shape.threads * Accumulator<kStats>::kBytesPerThread + parts * sizeof(Summary<kStats>);
         const Grid grid{rows * shape.blocks_per_row, shape.threads, bytes, shape.blocks_per_row};
         launch(score_kernel<T, kStats, kCapped>, grid, stream, logits, targets, options, out,
-               shape.blocks_per_row, shape.prefetch);
+               shape.blocks_per_row);
       });
       if (whole_rows) {
         const int tiles = Tile<float>::per_row(logits.rows.width, kRowThreads);

@@ -35,7 +35,7 @@ struct Scores {
 };
 
 struct LaunchShape {
-  int threads, blocks_per_row, prefetch;
+  int threads, blocks_per_row;
 };
 
 struct Upstream {
@@ -52,6 +52,6 @@ void score(const Logits& logits, const Targets& targets, const RowOptions& optio
            const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream);
 
 void score_backward(const Logits& logits, const Targets& targets, const RowState* state,
-                    const Upstream& upstream, const Rows& grad, int threads, Stream stream);
+                    const Upstream& upstream, const Rows& grad, Stream stream);
 
 }  // namespace samebits::logprob

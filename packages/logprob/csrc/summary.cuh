@@ -91,7 +91,8 @@ struct Terms {
   __device__ __forceinline__ int64_t mass() const { return int64_t{whole_mass} * (1 << place); }
 
   __device__ __forceinline__ int64_t moment() const {
-    return int64_t{whole_moment} * (1 << place) + int64_t{whole_mass} * ((place - 15) * (1 << place));
+    return int64_t{whole_moment} * (1 << place) +
+           int64_t{whole_mass} * ((place - 15) * (1 << place));
   }
 
   __device__ __forceinline__ int64_t square() const {
@@ -165,7 +166,8 @@ struct Summary {
     if constexpr (Stats) {
       const double mean_gap = moment / mass - static_cast<double>(own.moment()) / own.mass();
       state.entropy = fmaxf(static_cast<float>(log_sum - mean_gap * kLn2), 0.0f);
-      state.sum_p_squared = fminf(static_cast<float>(square / own.square() / (ratio * ratio)), 1.0f);
+      state.sum_p_squared =
+          fminf(static_cast<float>(square / own.square() / (ratio * ratio)), 1.0f);
     }
     return state;
   }

@@ -12,15 +12,14 @@ from samebits.logprob.contract import GROUP
 
 _C = importlib.import_module("samebits.logprob._C")
 
-TUNE = [1, 4, 256]
-
 
 @lru_cache(maxsize=1024)
-def launch_shape(rows: int, vocab_size: int, device_index: int) -> tuple[int, int]:
+def launch_shape(rows: int, vocab_size: int, device_index: int, stats: bool) -> tuple[int, int]:
     """(threads a block, blocks a row). No bit depends on them."""
     warps = -(-vocab_size // (32 * GROUP))
     if rows >= 4 * multiprocessors(device_index):
-        return 32 * min(8, -(-warps // 4)), 1
+        # The statistics make a row's merge dearer, so fewer warps pay for it.
+        return 32 * min(4 if stats else 8, -(-warps // 4)), 1
     most = _C.max_blocks_per_row(device_index)
     blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
     return 32 * min(12, -(-warps // blocks)), blocks
@@ -37,7 +36,7 @@ def score(call: Score, out: Scores) -> None:
         (pointer(call.mask), pointer(call.temperatures), call.temperature),
         [*map(pointer, out)],
         call.targets is None,
-        (*launch_shape(logits.rows, call.vocab_size, stream[0]), TUNE[0]),
+        launch_shape(logits.rows, call.vocab_size, stream[0], call.with_stats),
         stream,
     )
 
@@ -56,7 +55,6 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
         pointer(call.state),
         (*map(pointer, (upstream, *of_stats)), rows_struct(dense), pointer(dense_sums)),
         rows_struct(as_rows(out.logits)),
-        TUNE[2],
         stream_struct(call.logits),
     )
 

@@ -16,7 +16,7 @@ from samebits.logprob.triton.elements import (
     log_probability,
 )
 
-TILE = 4096
+TILE = 2048
 WARPS = 4
 
 _GRADIENT_LANES = tl.constexpr(contract.GRADIENT_LANES)
@@ -106,8 +106,6 @@ def _write_gradient(
     column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
     live = tl.load(state + 2) != 0
-    inside = live & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
-    z = load_capped(row_start(logits, row, ALIGNED) + column, inside, cap, CAPPED)
 
     zero = tl.zeros((), tl.float32)
     direct_sum, holds_target = load_or(dense_sums, row, zero), False
@@ -121,6 +119,8 @@ def _write_gradient(
     constant = load_or(grad_logsumexp, row, zero) - direct_sum
     constant = constant - of_entropy * tl.load(state + 3) - per_p * tl.load(state + 4)
     coefficients = (constant, of_entropy * -LN2, per_p)
+    inside = live & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
+    z = load_capped(row_start(logits, row, ALIGNED) + column, inside, cap, CAPPED)
 
     # `direct` is the upstream gradient that lands on each column. Most tiles have none.
     if dense is not None:
