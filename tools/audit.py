@@ -1,15 +1,15 @@
 """Audits every kernel without a GPU.
 
-It fails on register spills, floating-point atomics, and approximate instructions in a portable
-operator. CUDA kernels are read from the built extension, so the real flags count. Triton kernels
-are compiled for sm_90 as the operator's cases and benchmarks launch them.
+It fails on register spills, floating-point atomics, a known fault of ptxas, and approximate
+instructions in a portable operator. CUDA kernels are read from the built extension, so the real
+flags count. Triton kernels are compiled for sm_90 as the operator's cases and benchmarks launch
+them.
 """
 
 import argparse
 import importlib
 import pkgutil
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import triton
 
+from samebits.core.assembly import cuobjdump, sums_of_unwritten_registers
 from samebits.core.availability import has_backend, why_no_extension
 from samebits.core.suite import Benchmark, Suite, installed_suites, tensors_of
 from samebits.core.testing.offline import compiling_only
@@ -41,6 +41,7 @@ def audit_binary(binary: Path, ptx: str, portable: bool) -> list[Audited]:
     """Every kernel in a cubin or shared library, for each architecture that it holds."""
     common, *entries = re.split(r"\.entry\s+", ptx)
     bodies = {re.split(r"\W", entry)[0]: common + entry for entry in entries}
+    listings = re.split(r"Function : ", cuobjdump("-sass", binary)) if "wgmma" in ptx else []
     audited = []
     for name, registers, stack, local in USAGE.findall(cuobjdump("-res-usage", binary)):
         faults = [f"spills ({stack} B stack, {local} B local)"] if int(stack) or int(local) else []
@@ -48,15 +49,13 @@ def audit_binary(binary: Path, ptx: str, portable: bool) -> list[Audited]:
             faults.append("has no PTX to read; build with a virtual architecture")
         body = bodies.get(name, "")
         faults += [f"floating-point atomic {op}" for op in sorted(set(FLOAT_ATOMIC.findall(body)))]
+        for listing in listings:
+            if listing.startswith(f"{name}\n"):
+                faults += [f"miscompiled: {x}" for x in sums_of_unwritten_registers(listing)]
         if portable:
             faults += [f"approximate {op}" for op in sorted(set(APPROXIMATE.findall(body)))]
         audited.append(Audited(name, int(registers), faults))
     return audited or [Audited(binary.name, 0, ["holds no kernel"])]
-
-
-def cuobjdump(option: str, binary: Path) -> str:
-    command = [triton.knobs.nvidia.cuobjdump.path, option, str(binary)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def audit_cuda(suite: Suite) -> list[Audited]:

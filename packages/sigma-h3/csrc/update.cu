@@ -64,10 +64,14 @@ __global__ void __launch_bounds__(kThreads)
 template <bool Dense>
 auto update_kernel_for(Form form) {
   switch (form) {
-    case Form::kBlend: return update_kernel<Form::kBlend, Dense>;
-    case Form::kVelocity: return update_kernel<Form::kVelocity, Dense>;
-    case Form::kStochastic: return update_kernel<Form::kStochastic, Dense>;
-    default: return update_kernel<Form::kScaleNoise, Dense>;
+    case Form::kBlend:
+      return update_kernel<Form::kBlend, Dense>;
+    case Form::kVelocity:
+      return update_kernel<Form::kVelocity, Dense>;
+    case Form::kStochastic:
+      return update_kernel<Form::kStochastic, Dense>;
+    default:
+      return update_kernel<Form::kScaleNoise, Dense>;
   }
 }
 

@@ -23,10 +23,14 @@ inline void check(cudaError_t status) {
 template <typename Body>
 void with_float_type(Dtype dtype, Body&& body) {
   switch (dtype) {
-    case Dtype::kFloat32: return body(float{});
-    case Dtype::kBFloat16: return body(__nv_bfloat16{});
-    case Dtype::kFloat16: return body(__half{});
-    default: throw std::invalid_argument("samebits: expected float32, bfloat16 or float16");
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kBFloat16:
+      return body(__nv_bfloat16{});
+    case Dtype::kFloat16:
+      return body(__half{});
+    default:
+      throw std::invalid_argument("samebits: expected float32, bfloat16 or float16");
   }
 }
 
@@ -45,7 +49,8 @@ struct Grid {
 };
 
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
+            const Arguments&... arguments) {
   if (grid.blocks > INT_MAX) throw std::length_error("samebits: more than 2^31 blocks in a call");
   check(cudaSetDevice(stream.device));  // a new thread has no context yet
   if (grid.shared_bytes > 48 * 1024) {

@@ -34,8 +34,9 @@ class Kernel:
         self.name = f"{function.__module__}.{function.__name__}"
         self.jit = triton.jit(function, do_not_specialize=run_time)
 
-    def __call__(self, grid: tuple[int, ...], **arguments: Any) -> None:
-        self.jit.run(grid=grid, warmup=False, **self.OPTIONS, **arguments)
+    def __call__(self, grid: tuple[int, ...], **arguments: Any) -> Any:
+        """Returns the compiled variant that it launched; None in the interpreter."""
+        return self.jit.run(grid=grid, warmup=False, **self.OPTIONS, **arguments)
 
 
 class RowsArgument(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 
 _CYCLES_PER_MICROSECOND = 2000  # an upper bound
 _WALL_SAMPLE_SECONDS = 2e-3
+_LONGEST_LAUNCHES = 5000  # microseconds; a longer call hides the rest behind its own work
 
 
 class Clock:
@@ -19,12 +20,17 @@ class Clock:
     def gpu_time(self, call: Callable[[], object], host_microseconds: float) -> float:
         """Microseconds from a cold L2, with the launches queued beforehand."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._cache_filler.sum()  # reading leaves no dirty lines for the call to write back
-        torch.cuda._sleep(int((2 * host_microseconds + 200) * _CYCLES_PER_MICROSECOND))
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
+        for patience in (2, 8, 32):
+            self._cache_filler.sum()  # reading leaves no dirty lines for the call to write back
+            delay = patience * (min(host_microseconds, _LONGEST_LAUNCHES) + 100)
+            torch.cuda._sleep(int(delay * _CYCLES_PER_MICROSECOND))
+            start.record()
+            call()
+            end.record()
+            queued_in_time = not start.query()  # never, for a call that waits for the GPU
+            end.synchronize()
+            if queued_in_time or host_microseconds > _LONGEST_LAUNCHES:
+                break
         return start.elapsed_time(end) * 1e3
 
     def wall_time(self, call: Callable[[], object], repeats: int) -> float:
