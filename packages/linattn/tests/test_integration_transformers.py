@@ -1,0 +1,295 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+from samebits.core import trace
+from samebits.core.patching import PatchError
+from samebits.core.testing import assert_same_bits, in_float64, integers
+from samebits.core.testing.patches import (
+    assert_agree,
+    assert_patch_keeps_the_model,
+    output_and_gradients,
+)
+from samebits.linattn import StateCache
+
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "initializer_range": 0.2,
+}
+GDN = {
+    "head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+FAMILIES = {
+    "qwen3_5_text": GDN,
+    "qwen3_next": GDN | {"mlp_only_layers": [0, 1]},
+    "olmo_hybrid": GDN,
+    "kimi_linear": {"linear_num_heads": 2, "linear_head_dim": 32, "first_k_dense_replace": 2}
+    | dict.fromkeys(["kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+}
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture
+def patch():
+    from samebits.linattn.integrations.transformers import patch
+
+    return patch
+
+
+def tiny(family="qwen3_5_text", device="cpu"):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family])
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.fill_(-4)  # so that a state outlasts a chunk
+    return model.to(device)
+
+
+def tokens_and_mask(length, device="cpu", paddings=(0, 5)):
+    mask = torch.arange(length) >= torch.tensor(paddings)[:, None]
+    return ((1 + integers(mask.shape, 0, high=31)) * mask).to(device), mask.long().to(device)
+
+
+def new_cache(model):
+    from transformers import DynamicCache
+
+    return DynamicCache(config=model.config)
+
+
+def logits(model, tokens, cache=None, **options):
+    return model(tokens, past_key_values=cache, **options).logits
+
+
+def linear_layer(model):
+    return next(module for module in model.modules() if hasattr(module, "conv1d"))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@each_family
+def test_outputs_and_gradients(patch, family, use_cache):
+    model = tiny(family)
+    tokens, mask = tokens_and_mask(70)
+    mask[0, 30:33] = mask[1, -4:] = 0
+
+    def run():
+        return logits(model, tokens, attention_mask=mask, use_cache=use_cache) * mask[..., None]
+
+    ops = assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4)
+    assert ops == {"kda" if family == "kimi_linear" else "gdn"}
+
+
+@each_family
+def test_a_layer_returns_the_training_bits_at_every_decoded_token(patch, device, family):
+    """The prompts are padded for `generate` and not for training. Decode crosses a chunk's end."""
+    model = tiny(family, device).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    layer, seen = linear_layer(model), []
+    layer.register_forward_hook(
+        lambda _, args, kwargs, output: seen.append((*args, kwargs.get("hidden_states"), output)),
+        with_kwargs=True,
+    )
+
+    def both_passes():
+        tokens, mask = tokens_and_mask(60, device)
+        with in_float64():  # the projections, the convolution and the norm aren't ours
+            seen.clear()
+            model.generate(tokens, attention_mask=mask, max_new_tokens=14, do_sample=True)
+            inputs, outputs = (torch.cat([call[at] for call in seen], 1) for at in (0, -1))
+            trained = [layer(inputs[:1]), layer(inputs[1:, 5:])]
+        assert all(x.requires_grad for x in trained)
+        return [outputs[:1], outputs[1:, 5:]], trained
+
+    if device.type == "cpu":  # on a GPU it would run FLA, which tunes itself for minutes
+        with pytest.raises(AssertionError, match="differ"):
+            assert_same_bits(*both_passes())
+    patch(model)
+    assert_same_bits(*both_passes())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_beams": 3},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"prefill_chunk_size": 4},
+    ],
+    ids=str,
+)
+def test_generate_agrees_with_the_unpatched_model(patch, options):
+    model = tiny()
+    tokens, mask = tokens_and_mask(12)
+    options = options | {"return_dict_in_generate": True, "output_logits": True}
+    generate = partial(model.generate, tokens, attention_mask=mask, max_new_tokens=6, **options)
+    expected = generate()
+    patch(model)
+    got = generate()
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_agree(*({"logits": torch.stack(x.logits)} for x in (got, expected)), 2e-5)
+    assert isinstance(got.past_key_values.layers[0]._states, StateCache)
+
+
+@pytest.mark.parametrize("rows", [[1, 0], [1, 1, 0], [1]], ids=str)
+@pytest.mark.parametrize("prefill_mode", [torch.no_grad, torch.enable_grad])
+def test_the_states_follow_a_reordering(patch, device, rows, prefill_mode):
+    model, (tokens, _) = tiny(device=device), tokens_and_mask(70, device, (0, 0))
+    patch(model)
+    cache, rows = new_cache(model), torch.tensor(rows, device=device)
+    with in_float64():
+        with prefill_mode():
+            logits(model, tokens[:, :67], cache)
+        cache.reorder_cache(rows)
+        with torch.no_grad():
+            continued = logits(model, tokens[rows, 67:], cache)
+            assert_same_bits(continued, logits(model, tokens[rows])[:, 67:])
+
+
+@torch.no_grad()
+def test_drafted_tokens_are_rolled_back_exactly(patch, device):
+    model, (tokens, _) = tiny(device=device), tokens_and_mask(70, device, (0, 0))
+    patch(model)
+    cache = new_cache(model)
+    with in_float64():
+        expected = logits(model, tokens)
+        logits(model, tokens[:, :60], cache)
+        cache.activate_past_recording()
+        assert_same_bits(logits(model, tokens[:, 60:62], cache), expected[:, 60:62])
+        logits(model, tokens[:, :5], cache)
+        with pytest.raises(ValueError, match="can't remove 8 tokens: 7 were recorded"):
+            cache.crop(-8)
+        cache.crop(-5)
+        assert_same_bits(logits(model, tokens[:, 62:], cache), expected[:, 62:])
+
+
+def test_assisted_generation(patch):
+    model, prompt = tiny().eval(), torch.arange(1, 32).repeat(2)[None, :40]
+    patch(model)
+    generate = partial(model.generate, prompt, max_new_tokens=8)
+    assert torch.equal(generate(prompt_lookup_num_tokens=3), generate())
+
+
+@pytest.mark.parametrize("prefix_mode", [torch.no_grad, torch.enable_grad])
+def test_training_after_a_cached_prefix(patch, prefix_mode):
+    layer = linear_layer(model := tiny())
+    x = model.model.embed_tokens(tokens_and_mask(70, paddings=(0, 0))[0]).detach()
+    patch(model)
+
+    def gradient(run):
+        leaf = x.clone().requires_grad_()
+        with in_float64():
+            output = run(leaf)
+        return output, {"x": torch.autograd.grad(output.square().sum(), leaf)[0]}
+
+    def in_two(leaf):
+        cache = new_cache(model)
+        with prefix_mode():
+            layer(leaf[:, :30], cache)
+        return layer(leaf[:, 30:], cache)
+
+    output, got = gradient(in_two)
+    expected_output, expected = gradient(lambda leaf: layer(leaf)[:, 30:])
+    assert_same_bits(output, expected_output)
+    if prefix_mode is torch.no_grad:
+        expected["x"][:, :30] = 0
+    assert_agree(got, expected, 1e-5)
+
+
+@torch.no_grad()
+def test_a_cache_from_before_the_patch_and_after_it(patch):
+    model, (tokens, _) = tiny(), tokens_and_mask(12)
+    expected, cache = logits(model, tokens), new_cache(model)
+    logits(model, tokens[:, :8], cache)
+    with patch(model):
+        twin = copy.deepcopy(cache)
+        got = logits(model, tokens[:, 8:], cache)
+        assert_agree({"logits": got}, {"logits": expected[:, 8:]}, 2e-5)
+        logits(model, tokens[:, :1], twin)
+        twin.layers[0].reset()
+        x, layer = model.model.embed_tokens(tokens), linear_layer(model)
+        with in_float64():
+            assert_same_bits(layer(x, twin), layer(x))
+    with pytest.raises(RuntimeError, match="only a patched one can use it"):
+        logits(model, tokens[:, :2], cache)
+
+
+@pytest.mark.parametrize("keyword", ["cu_seq_lens_q", "cu_seqlens"])
+def test_packed_sequences_have_their_own_states(patch, keyword):
+    layer = linear_layer(model := tiny())
+    x = model.model.embed_tokens(tokens_and_mask(20, paddings=(0,))[0]).detach()
+    x[:, 6:9] = 0  # without causal-conv1d, the convolution reads across a boundary
+    patch(model)
+    cache, offsets = new_cache(model), torch.tensor([0, 9, 20])
+    with in_float64():
+        packed = layer(x, cache, **{keyword: offsets})
+        assert_same_bits(packed, torch.cat([layer(x[:, :9]), layer(x[:, 9:])], 1))
+    with pytest.raises(ValueError, match="can't continue packed sequences"):
+        layer(x, cache)
+
+
+def test_checkpointing_saving_and_offloading(patch, tmp_path):
+    from accelerate import cpu_offload
+
+    model, (tokens, _) = tiny("kimi_linear"), tokens_and_mask(12)
+    run = partial(logits, model, tokens, use_cache=False)
+    unpatched, handle = run(), patch(model)
+    expected = output_and_gradients(model, run)
+    model.gradient_checkpointing_enable()
+    assert_same_bits(output_and_gradients(model, run), expected)
+    assert list(handle.calls.values()) == [3]
+
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert_same_bits(logits(loaded, tokens, use_cache=False), unpatched)
+    patch(cpu_offload(loaded, "cpu"))
+    assert_same_bits(logits(loaded, tokens, use_cache=False), expected["output"])
+
+
+def test_compiled_training_and_decode(patch):
+    layer = linear_layer(model := tiny())
+    x = model.model.embed_tokens(tokens_and_mask(12)[0]).detach()
+    patch(model)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: layer(*args), backend="eager", fullgraph=True)
+    mask = tokens_and_mask(12)[1]
+    assert_same_bits(compiled(x, None, mask), layer(x, None, mask))
+    with torch.no_grad():
+        caches = new_cache(model), new_cache(model)
+        for cache in caches:
+            layer(x, cache)
+        for token in x.split(1, 1)[:3]:
+            assert_same_bits(compiled(token, caches[0]), layer(token, caches[1]))
+
+
+def test_refusals_change_nothing(patch):
+    model = tiny()
+    with pytest.raises(PatchError, match="found no delta-rule layer"):
+        patch(model.model.layers[1])
+    layer = linear_layer(model)
+
+    class NewerDeltaNet(type(layer)):
+        def forward(self, *args, **kwargs):
+            return -super().forward(*args, **kwargs)
+
+    layer.__class__ = NewerDeltaNet
+    with pytest.raises(PatchError, match=r"layers\.0\.linear_attn\.forward has an unknown layout"):
+        patch(model)
+    with trace() as records:
+        logits(model, tokens_and_mask(6)[0])
+    assert records == []
