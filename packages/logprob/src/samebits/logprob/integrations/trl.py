@@ -1,0 +1,125 @@
+"""Log-probs and entropies for TRL's trainers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.core.patching import Patch, function_site, install
+from samebits.logprob import (
+    linear_logprob,
+    linear_token_stats,
+    project,
+    selected_logprob,
+    token_stats,
+)
+from samebits.logprob.integrations._shared import in_compute_dtype, row_stats
+
+__all__ = ["patch"]
+
+_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_PADDING = -1  # of TRL's lists of ids
+_METRIC_ROWS = 1024  # whose whole logits are held at a time
+
+
+def patch() -> Patch:
+    """Replaces TRL's fused LM head and its functions of logits, for every trainer in this process.
+
+    It may come before or after a trainer is made.
+    """
+    head, utils = "_ChunkedLogProbFunction", "trl.trainer.utils"
+    sites = [
+        function_site(utils, f"{head}.apply", _head, declared_by=f"{head}.forward"),
+        function_site(utils, "selective_log_softmax", _logprob),
+        function_site(utils, "entropy_from_logits", _entropy),
+        function_site(utils, "selective_log_softmax_and_entropy", _logprob_and_entropy),
+    ]
+    return install(sites, wanted=f"log-prob function in {utils}")
+
+
+def _head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = _OUTPUTS,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """The targets' log-probs, each of `_OUTPUTS` that is asked for, and those of `score_ids`."""
+    hidden, weight = in_compute_dtype(hidden, weight)
+    bias = None if bias is None else bias.clone()  # as for the weight under ZeRO-3
+    options: dict[str, Any] = {
+        "bias": bias,
+        "logit_scale": logit_scale,
+        "temperature": temperature,
+        "softcap": final_logit_softcapping,
+    }
+    ids = targets[:, None] if score_ids is None else torch.cat([targets[:, None], score_ids], 1)
+    found, logprobs = {}, None
+    if "entropy" in outputs or "log_sum_sq_probs" in outputs:
+        stats = linear_token_stats(hidden, weight, ids, ignore_index=_PADDING, **options)
+        found = {"entropy": stats.entropy, "log_sum_sq_probs": stats.sum_p_squared.detach().log()}
+        logprobs = stats.logprob
+    if logprobs is None or support_ids is not None:
+        # TRL counts the target in its support, and leaves the statistics to the whole vocabulary.
+        allowed = None if support_ids is None else torch.cat([ids[:, :1], support_ids], 1)
+        logprobs = linear_logprob(
+            hidden, weight, ids, allowed=allowed, ignore_index=_PADDING, **options
+        )
+    if "mean_logits" in outputs or "is_top1" in outputs:
+        found |= _metrics(hidden, weight, targets, **options)
+    asked = (found[name] if name in outputs else None for name in _OUTPUTS)
+    return logprobs[:, 0], *asked, None if score_ids is None else logprobs[:, 1:]
+
+
+@torch.no_grad()
+def _metrics(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None,
+    logit_scale: float,
+    temperature: float,
+    softcap: float | None,
+) -> dict[str, Tensor]:
+    """What SFT and DPO log about the logits themselves."""
+    means, likeliest = [], []
+    for rows in hidden.split(_METRIC_ROWS):
+        logits = project(rows, weight, bias, logit_scale=logit_scale)
+        if softcap is not None:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        means.append(logits.mean(1) / temperature)
+        likeliest.append(logits.argmax(1))
+    return {"mean_logits": torch.cat(means), "is_top1": torch.cat(likeliest) == targets}
+
+
+def _logprob(
+    logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None
+) -> Tensor:
+    if row_mask is None or index.ndim < logits.ndim:
+        mask = None if row_mask is None else row_mask != 0
+        return selected_logprob(logits, index, temperature=temperature, mask=mask)
+    index = index.masked_fill(row_mask == 0, _PADDING)  # this mask has an entry for each id
+    return selected_logprob(logits, index, temperature=temperature, ignore_index=_PADDING)
+
+
+def _entropy(logits: Tensor, chunk_size: int = 128) -> Tensor:
+    return row_stats(logits).entropy
+
+
+def _logprob_and_entropy(
+    logits: Tensor,
+    index: Tensor,
+    entropy_requires_grad: bool = True,
+    temperature: float = 1.0,
+    row_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    mask = None if row_mask is None else row_mask != 0
+    stats = token_stats(logits, index, temperature=temperature, mask=mask)
+    return stats.logprob, stats.entropy if entropy_requires_grad else stats.entropy.detach()
