@@ -1,0 +1,205 @@
+"""Measures the patches on full-size layers with random weights, for docs/integrations.md.
+
+    python tools/measure_integrations.py speed    # time and peak memory, patched and not
+    python tools/measure_integrations.py drift    # which operations still drift, largest first
+
+It needs a GPU, transformers, diffusers and fla-core. `--tiny` tries it on a CPU.
+"""
+
+import argparse
+import inspect
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
+from torch import Tensor, nn
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+from samebits.adaln.integrations.diffusers import patch as patch_adaln
+from samebits.core import trace
+from samebits.core.bench.clock import Clock
+from samebits.core.testing import Drift, drift_report, in_float64
+from samebits.core.testing.float64 import KINDS
+from samebits.linattn.integrations.transformers import patch as patch_linattn
+from samebits.logprob import selected_logprob
+from samebits.swiglu.integrations.transformers import patch as patch_swiglu
+
+Variant = Callable[[], AbstractContextManager[object]]
+TINY_CONFIG = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+    "head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+
+
+@contextmanager
+def patched_qwen(model: nn.Module) -> Iterator[None]:
+    with patch_linattn(model), patch_swiglu(model):
+        yield
+
+
+@contextmanager
+def without_fla() -> Iterator[None]:
+    """What transformers runs where FLA isn't installed."""
+    with ExitStack() as stack:
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            stack.enter_context(mock.patch.object(qwen, name, inspect.unwrap(getattr(qwen, name))))
+        yield
+
+
+def qwen_config(tiny: bool) -> Any:
+    """Qwen3.5-9B's sizes, with one period of its layers and a smaller vocabulary."""
+    sizes = TINY_CONFIG if tiny else {}
+    return qwen.Qwen3_5TextConfig(num_hidden_layers=4, vocab_size=64 if tiny else 32768, **sizes)
+
+
+def device(tiny: bool) -> torch.device:
+    """Entered only to make tensors, since a default device slows every call."""
+    return torch.device("cpu" if tiny else "cuda")
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+class ImageBlock:
+    """A Qwen-Image block and its inputs. An edit has a second image, at timestep 0."""
+
+    def __init__(self, tiny: bool, batch: int, tokens: int, edit: bool = False) -> None:
+        heads, tokens, text = (1, 8, 4) if tiny else (24, tokens * (1 + edit), 256)
+        width = heads * 128
+        self.module = QwenImageTransformerBlock(width, heads, 128, zero_cond_t=edit).bfloat16()
+        self.inputs = random(batch, tokens, width), random(batch, text, width)
+        self.temb = random(batch * (1 + edit), width)
+        self.rotary = [torch.polar(torch.ones(n, 64), torch.randn(n, 64)) for n in (tokens, text)]
+        self.index = (torch.arange(tokens) * 2 // tokens).int()[None] if edit else None
+
+    def __call__(self, samples: slice = slice(None)) -> tuple[Tensor, ...]:
+        image, text = (x[samples] for x in self.inputs)
+        return self.module(image, text, None, self.temb[samples], self.rotary, None, self.index)
+
+
+def report_speed(
+    title: str, run: Callable[[], tuple[Tensor, ...]], leaves: list[Tensor], **variants: Variant
+) -> None:
+    clock = Clock(leaves[0].device)
+
+    def both() -> None:
+        outputs = run()
+        torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs], allow_unused=True)
+
+    print(title)
+    for name, variant in variants.items():
+        for passes, call in (("forward", run), ("forward + backward", both)):
+            if name == "with_fla" and call is both:  # which FLA refuses on Hopper with Triton 3.6
+                continue
+            with variant():
+                with trace() as records:
+                    call()
+                time = statistics.median(clock.wall_time(call, 2) for _ in range(3))
+                peak = clock.peak_bytes(call) if clock.on_gpu else 0
+            backends = ", ".join(sorted({f"{x.operator} on {x.backend}" for x in records}))
+            print(f"  {name:<12}{passes:<20}{time / 1e3:8.2f} ms {peak >> 20:7} MiB  {backends}")
+
+
+def speed(tiny: bool, with_fla: bool) -> None:
+    for title, edit in (("Qwen-Image block", False), ("Qwen-Image block, zero_cond_t", True)):
+        with device(tiny):
+            block = ImageBlock(tiny, 1, 4096 if edit else 6889, edit)
+        report_speed(
+            f"{title}, {block.inputs[0].shape[1]} + {block.inputs[1].shape[1]} tokens",
+            block,
+            [*block.inputs, block.temb, *block.module.parameters()],
+            unpatched=nullcontext,
+            patched=partial(patch_adaln, block.module),
+        )
+    config = qwen_config(tiny)
+    with device(tiny):
+        layer = qwen.Qwen3_5DecoderLayer(config, 0).bfloat16()
+        x = random(2, 8 if tiny else 4096, config.hidden_size)
+    report_speed(
+        f"Qwen3.5 linear-attention layer with its MLP, {x.shape[0]} x {x.shape[1]} tokens",
+        lambda: (layer(x, None),),
+        [x, *layer.parameters()],
+        unpatched=without_fla,
+        patched=partial(patched_qwen, layer),
+        **({"with_fla": nullcontext} if with_fla else {}),
+    )
+
+
+def language_drift(model: Any, batch: int, new_tokens: int) -> Drift:
+    torch.manual_seed(0)
+    prompts = torch.randint(model.config.vocab_size, (batch, 2 * new_tokens), device=model.device)
+    options = {"do_sample": True, "top_k": 0, "output_logits": True}
+    sampled = model.generate(
+        prompts, max_new_tokens=new_tokens, return_dict_in_generate=True, **options
+    )
+    tokens = sampled.sequences[:, -new_tokens:]
+    training = model(sampled.sequences).logits[:, -new_tokens - 1 : -1]
+    rollout = torch.stack(sampled.logits, 1)
+    return drift_report(selected_logprob(rollout, tokens), selected_logprob(training, tokens))
+
+
+def sources(unpatched: Variant, patched: Variant) -> Iterator[str]:
+    """Enters each setting in turn, and yields its name."""
+    with unpatched():
+        yield "unpatched"
+        with in_float64(*KINDS.keys() - {"pointwise"}):
+            yield "unpatched: only what the patches replace, and pointwise"
+    with patched():
+        yield "patched"
+        for kind in KINDS:
+            with in_float64(*KINDS.keys() - {kind}):
+                yield f"patched: only {kind}"
+        with in_float64():
+            yield "patched: none of these"
+
+
+@torch.no_grad()
+def drift(tiny: bool) -> None:
+    with device(tiny):
+        model = qwen.Qwen3_5ForCausalLM(qwen_config(tiny)).bfloat16().eval()
+        block = ImageBlock(tiny, 4, 1024)
+    sizes = (1, 2) if tiny else (8, 32)
+    settings = sources(without_fla, partial(patched_qwen, model))
+    reports = {name: language_drift(model, *sizes) for name in settings}
+    print("Qwen3.5: generate against one pass")
+    for name in sorted(reports, key=lambda name: -reports[name].kl):
+        print(f"  {name:<58}{reports[name]}")
+
+    settings = sources(nullcontext, partial(patch_adaln, block.module))
+    shares = {name: (block(slice(1))[1] != block()[1][:1]).double().mean() for name in settings}
+    print("Qwen-Image block: a sample alone against the same among four")
+    for name in sorted(shares, key=lambda name: -float(shares[name])):
+        print(f"  {name:<58}{shares[name]:.2%} of outputs differ")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["speed", "drift"])
+    parser.add_argument("--tiny", action="store_true", help="small layers, on the CPU")
+    parser.add_argument(
+        "--fla", action="store_true", help="also time FLA, which first tunes itself"
+    )
+    options = parser.parse_args(arguments)
+    if not options.tiny:
+        if not torch.cuda.is_available():
+            parser.error("torch sees no GPU; pass --tiny to try this on the CPU")
+        print(torch.cuda.get_device_name())
+    torch.manual_seed(0)
+    if options.what == "speed":
+        speed(options.tiny, options.fla)
+    else:
+        drift(options.tiny)
+
+
+if __name__ == "__main__":
+    main()
