@@ -1,0 +1,7 @@
+"""Delta-rule linear attention whose decode, prefill and training return the same bits."""
+
+from samebits.linattn.cache import StateCache
+from samebits.linattn.contract import chunk_size
+from samebits.linattn.ops import Checkpoints, Result, gdn, gdn2, kda
+
+__all__ = ["Checkpoints", "Result", "StateCache", "chunk_size", "gdn", "gdn2", "kda"]

@@ -1,0 +1,183 @@
+"""Checks the public functions' arguments, and brings them into the form that backends take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.core.arguments import FLOATS, check_integer, check_number, check_tensor
+from samebits.linattn.calls import Append, Attend, slot_count
+from samebits.linattn.contract import CHUNK, PADDING_SLOT
+
+DTYPES = (*FLOATS, torch.float64)
+INDICES = (torch.int32, torch.int64)
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def checked_call(
+    rule: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor | None,
+    *,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    checkpoint_every: int | None,
+    use_qk_l2norm_in_kernel: bool,
+    use_gate_in_kernel: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    save_states: bool,
+    validate: bool,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+) -> Attend:
+    sequences = _check_queries(q, cu_seqlens)
+    _check_keys_and_values(q, k, v)
+    per_head, key_dim = v.shape[:-1], q.shape[-1]
+    per_key = (*per_head, key_dim)
+    check_floats("g", g, per_head if rule == "gdn" else per_key, q)
+    if rule == "gdn2":
+        check_floats("b", b, per_key, q)
+        check_floats("w", w, v.shape, q)
+    else:
+        check_floats("beta", b, per_head, q)
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval doubles a sigmoid: it needs use_beta_sigmoid_in_kernel")
+    if initial_state is not None:
+        check_floats("initial_state", initial_state, (sequences, *v.shape[-2:], key_dim), q)
+    gate = _checked_gate(bool(use_gate_in_kernel), A_log, dt_bias, lower_bound)
+    if A_log is not None:
+        check_floats("A_log", A_log, per_head[-1:], q)
+    if dt_bias is not None:
+        shape = g.shape[q.ndim - 2 :]
+        flat = isinstance(dt_bias, Tensor) and dt_bias.ndim == 1
+        check_floats("dt_bias", dt_bias, (shape.numel(),) if flat else shape, q)
+    if q.ndim == 3:
+        q, k, v, g, b, w = q[None], k[None], v[None], g[None], b[None], w if w is None else w[None]
+    return Attend(
+        q,
+        k,
+        v,
+        g,
+        b,
+        w,
+        _contiguous(cu_seqlens),
+        _contiguous(A_log),
+        _contiguous(dt_bias),
+        int(key_dim) ** -0.5
+        if scale is None
+        else check_number("scale", scale, -_LARGEST, _LARGEST),
+        bool(use_qk_l2norm_in_kernel),
+        gate,
+        0.0 if lower_bound is None else check_number("lower_bound", lower_bound, -_LARGEST, 0.0),
+        (2.0 if allow_neg_eigval else 1.0) if use_beta_sigmoid_in_kernel else 0.0,
+        _contiguous(initial_state),
+        bool(output_final_state),
+        _checked_interval(checkpoint_every),
+        bool(save_states) and torch.is_grad_enabled(),
+        bool(validate),
+    )
+
+
+def check_floats(name: str, value: Any, shape: Sequence[int], like: Tensor) -> None:
+    """Any float type will do, but float64 only beside float64."""
+    check_tensor(name, value, DTYPES if like.dtype == torch.float64 else FLOATS, like.device)
+    if value.shape != tuple(shape):
+        layout = " (states are V-major: [N, HV, V, K])" if "state" in name else ""
+        raise ValueError(f"{name} must have shape {list(shape)}{layout}, got {list(value.shape)}")
+
+
+def check_values(call: Attend | Append) -> None:
+    """Reads tensors, so on a GPU it waits, and runs only on request."""
+    if not (call.validate or call.q.is_cpu):
+        return
+    tokens = call.q.shape[1]
+    if call.cu_seqlens is not None and (fault := offsets_fault(call.cu_seqlens.tolist(), tokens)):
+        raise ValueError(f"cu_seqlens must {fault}")
+    if isinstance(call, Append) and call.slots is not None:
+        check_slot_values("slots", call.slots.tolist(), slot_count(call), distinct=tokens > 0)
+
+
+def offsets_fault(offsets: list[int], tokens: int) -> str | None:
+    if offsets[0] != 0:
+        return f"start at 0, got {offsets[0]}"
+    for at in range(1, len(offsets)):
+        if offsets[at] < offsets[at - 1]:
+            return f"never decrease, got {offsets[at - 1]} and then {offsets[at]} at index {at}"
+    if offsets[-1] > tokens:
+        return f"end at or before the token count, {tokens}, got {offsets[-1]}"
+    return None
+
+
+def check_slot_values(name: str, slots: list[int], count: int, *, distinct: bool) -> None:
+    seen = set()
+    for slot in slots:
+        if not PADDING_SLOT <= slot < count:
+            raise ValueError(f"{name} must be in [0, {count}), or -1 for padding, got {slot}")
+        if distinct and slot in seen and slot != PADDING_SLOT:
+            raise ValueError(f"{name} must be distinct, got {slot} twice")
+        seen.add(slot)
+
+
+def _check_queries(q: Tensor, cu_seqlens: Tensor | None) -> int:
+    """Returns the number of sequences."""
+    check_tensor("q", q, DTYPES)
+    if q.ndim not in ((4,) if cu_seqlens is None else (3, 4)) or 0 in q.shape[-2:]:
+        raise ValueError(
+            "q must be [B, T, H, K], or [T, H, K] with cu_seqlens, with H and K at least 1; "
+            f"got {list(q.shape)}"
+        )
+    if cu_seqlens is None:
+        return q.shape[0]
+    check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must be [N + 1], got {list(cu_seqlens.shape)}")
+    if q.ndim == 4 and q.shape[0] != 1:
+        raise ValueError(f"with cu_seqlens, q must be [1, T, H, K], got {list(q.shape)}")
+    return cu_seqlens.shape[0] - 1
+
+
+def _check_keys_and_values(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, value in (("k", k), ("v", v)):
+        check_tensor(name, value, DTYPES, q.device)
+        if value.dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {value.dtype}")
+    if k.shape != q.shape:
+        raise ValueError(f"k must have the shape of q, {list(q.shape)}, got {list(k.shape)}")
+    if v.shape[:-2] != q.shape[:-2] or 0 in v.shape[-2:] or v.shape[-2] % q.shape[-2]:
+        raise ValueError(
+            f"v must be {list(q.shape[:-2])} + [HV, V], with HV a positive multiple of q's "
+            f"{q.shape[-2]} heads and V at least 1; got {list(v.shape)}"
+        )
+
+
+def _checked_gate(
+    fused: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> str:
+    if fused:
+        return "softplus" if lower_bound is None else "sigmoid"
+    for name, value in (("A_log", A_log), ("dt_bias", dt_bias), ("lower_bound", lower_bound)):
+        if value is not None:
+            raise ValueError(f"{name} belongs to the fused gate: it needs use_gate_in_kernel")
+    return "log"
+
+
+def _checked_interval(every: int | None) -> int:
+    if every is None:
+        return 0
+    every = check_integer("checkpoint_every", every, CHUNK, 2**62)
+    if every % CHUNK:
+        raise ValueError(f"checkpoint_every must be a multiple of {CHUNK}, got {every}")
+    return every
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

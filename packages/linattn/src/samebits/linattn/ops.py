@@ -1,0 +1,213 @@
+"""The public functions."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from samebits.linattn.cache import Slots, StateCache, append
+from samebits.linattn.calls import Attend
+from samebits.linattn.checks import checked_call
+from samebits.linattn.steps import ATTEND
+
+
+class Checkpoints(NamedTuple):
+    """`states[offsets[i] + j]` is sequence i's state before its token `j * checkpoint_every`."""
+
+    states: Tensor  # [tokens // checkpoint_every + N, HV, V, K]; unused rows are zero
+    offsets: Tensor  # [N + 1], int64
+
+
+class Result(NamedTuple):
+    output: Tensor
+    final_state: Tensor | None
+    checkpoints: Checkpoints | None
+
+
+def gdn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    checkpoint_every: int | None = None,
+    cache: StateCache | None = None,
+    slots: Slots | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    save_states: bool = False,
+    validate: bool = False,
+    backend: str | None = None,
+) -> Result:
+    """Gated DeltaNet: the delta rule with one decay a head.
+
+    For each value head, with S of K x V: `S' = exp(g) S`, `u = beta (v - S'^T k)`,
+    `S = S' + k u^T` and `o = scale S^T q`.
+
+    Args:
+        q, k: `[B, T, H, K]`. Value head j uses head `j // (HV / H)`.
+        v: `[B, T, HV, V]`, of the same dtype. The output is like it.
+        g, beta: `[B, T, HV]`. g is the logarithm of the decay, and may be `-inf`.
+        cu_seqlens: `[N + 1]` offsets of sequences packed as `[1, T, ...]` or `[T, ...]`. Tokens
+            past the last offset are padding, with zero output and gradients.
+        scale: `K ** -0.5` by default.
+        initial_state: `[N, HV, V, K]`.
+        output_final_state: also return the float32 state after each sequence's last token.
+        checkpoint_every: also return the state before every nth token; a multiple of `chunk_size`.
+        cache: append the tokens to the sequences that it holds.
+        slots: each sequence's slot in the cache, or -1 for padding. By default sequence i has i.
+        use_qk_l2norm_in_kernel: divide q and k by `sqrt(sum(x^2) + 1e-6)`.
+        use_gate_in_kernel: the gate is `-exp(A_log) * softplus(g + dt_bias)`, or with a
+            `lower_bound`, `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
+        A_log, dt_bias: `[HV]`; 0 by default.
+        use_beta_sigmoid_in_kernel: take the sigmoid of beta, doubled if `allow_neg_eigval`.
+        save_states: keep each chunk's state for backward, which otherwise recomputes it.
+        validate: on a GPU, wait and raise for bad offsets or slots; else their output is NaN.
+        backend: "triton" or "reference". None takes the fastest.
+    """
+    call = checked_call(
+        "gdn",
+        *(q, k, v, g, beta, None),
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        checkpoint_every=checkpoint_every,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        save_states=save_states,
+        validate=validate,
+    )
+    return _run("gdn", call, cache, slots, backend, batched=q.ndim == 4)
+
+
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    checkpoint_every: int | None = None,
+    cache: StateCache | None = None,
+    slots: Slots | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    save_states: bool = False,
+    validate: bool = False,
+    backend: str | None = None,
+) -> Result:
+    """Kimi Delta Attention: `gdn` with a decay for each key channel.
+
+    g is `[B, T, HV, K]`, and dt_bias is `[HV, K]` or `[HV * K]`.
+    """
+    call = checked_call(
+        "kda",
+        *(q, k, v, g, beta, None),
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        checkpoint_every=checkpoint_every,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        save_states=save_states,
+        validate=validate,
+    )
+    return _run("kda", call, cache, slots, backend, batched=q.ndim == 4)
+
+
+def gdn2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    checkpoint_every: int | None = None,
+    cache: StateCache | None = None,
+    slots: Slots | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    save_states: bool = False,
+    validate: bool = False,
+    backend: str | None = None,
+) -> Result:
+    """Gated DeltaNet 2: `kda` with `u = w * v - S'^T (b * k)`.
+
+    The erase gate b is `[B, T, HV, K]`, and the write gate w is `[B, T, HV, V]`.
+    """
+    call = checked_call(
+        "gdn2",
+        *(q, k, v, g, b, w),
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        checkpoint_every=checkpoint_every,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        save_states=save_states,
+        validate=validate,
+    )
+    return _run("gdn2", call, cache, slots, backend, batched=q.ndim == 4)
+
+
+def _run(
+    rule: str,
+    call: Attend,
+    cache: StateCache | None,
+    slots: Slots | None,
+    backend: str | None,
+    *,
+    batched: bool,
+) -> Result:
+    checkpoints = None
+    if cache is not None:
+        output, final_state = append(cache, rule, call, slots, backend)
+    elif slots is not None:
+        raise ValueError("slots are places in a cache, and no cache was given")
+    else:
+        output, final_state, states, offsets, _, _ = ATTEND[rule](call, backend)
+        if states is not None and offsets is not None:
+            checkpoints = Checkpoints(states, offsets)
+    return Result(output if batched else output.squeeze(0), final_state, checkpoints)

@@ -1,0 +1,128 @@
+"""Forward. A cached call replays each open chunk as training would, and extends it."""
+
+import triton
+import triton.language as tl
+
+from samebits.core.triton import Kernel
+from samebits.linattn.calls import Append, Appended, Attend, Attended
+from samebits.linattn.triton.features import Features, features_of
+from samebits.linattn.triton.plan import (
+    checkpoint_offsets,
+    chunk_of,
+    fill_padding,
+    load_sequence,
+    plan_of,
+)
+from samebits.linattn.triton.prepare import prepare
+from samebits.linattn.triton.scan import scan
+from samebits.linattn.triton.tiles import (
+    CHUNK,
+    Chunk,
+    View,
+    load_rows,
+    load_scalars,
+    store_rows,
+    store_scalars,
+    view,
+)
+
+
+def attend(call: Attend, out: Attended) -> None:
+    plan = plan_of(call, call.checkpoint_every)
+    scan(
+        prepare(features_of(call), plan, call.scale),
+        plan,
+        call.initial_state,
+        output=out.output,
+        final=out.final_state,
+        checkpoints=out.checkpoint_states,
+        checkpoint_every=call.checkpoint_every,
+        saved_states=out.saved_states,
+        saved_updates=out.saved_updates,
+    )
+    fill_padding(plan, out.output)
+    if out.checkpoint_offsets is not None:
+        out.checkpoint_offsets.copy_(checkpoint_offsets(plan))
+
+
+def append(call: Append, out: Appended) -> None:
+    plan, x = plan_of(call), features_of(call)
+    held_w = call.held_b if call.held_w is None else call.held_w
+    held = Features._make((None, call.held_k, call.held_v, call.held_g, call.held_b, held_w))
+    prepared = prepare(x, plan, call.scale, held=held)
+    scan(prepared, plan, call.states, output=out.output, final=out.final_state, commit=True)
+    fill_padding(plan, out.output)
+    sequences, heads = len(plan.sequences) - 1, x.v.shape[2]
+    if sequences and x.v.numel():
+        _hold_open_chunks(
+            (sequences * heads,),
+            **{name: view(getattr(x, name)) for name in "kvgbw"},
+            **{f"held_{name}": view(getattr(held, name)) for name in "kvgbw"},
+            sequences=plan.sequences,
+            lengths=call.lengths,
+            heads=heads,
+            group=heads // x.k.shape[2],
+            K=x.k.shape[3],
+            V=x.v.shape[3],
+            CHANNEL_GATES=x.g.ndim == 4,
+            CHANNEL_FACTORS=x.b.ndim == 4,
+            num_stages=1,
+        )
+
+
+@Kernel
+def _hold_open_chunks(
+    k: View,
+    v: View,
+    g: View,
+    b: View,
+    w: View,
+    held_k: View,
+    held_v: View,
+    held_g: View,
+    held_b: View,
+    held_w: View,
+    sequences: tl.tensor,
+    lengths: tl.tensor,
+    heads: tl.int32,
+    group: tl.int32,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHANNEL_GATES: tl.constexpr,
+    CHANNEL_FACTORS: tl.constexpr,
+) -> None:
+    """Grid: sequences x value heads. A program keeps the new rows past the last chunk boundary."""
+    sequence, head = load_sequence(sequences, tl.program_id(0) // heads), tl.program_id(0) % heads
+    if (sequence.slot < 0) | (sequence.length == 0):
+        return
+    source = chunk_of(sequence, (sequence.held + sequence.length) // CHUNK)
+    target = Chunk(sequence.slot, 0, source.held, source.count, sequence.slot)
+    if head % group == 0:
+        _copy(k, held_k, source, target, head // group, K, True)
+    _copy(v, held_v, source, target, head, V, True)
+    _copy(g, held_g, source, target, head, K, CHANNEL_GATES)
+    _copy(b, held_b, source, target, head, K, CHANNEL_FACTORS)
+    if CHANNEL_FACTORS:
+        _copy(w, held_w, source, target, head, V, True)
+    if head == 0:
+        tl.atomic_add(lengths + sequence.slot, sequence.length, sem="relaxed")
+
+
+@triton.jit
+def _copy(
+    x: View,
+    held: View,
+    source: Chunk,
+    target: Chunk,
+    head: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+) -> None:
+    if PER_CHANNEL:
+        for start in range(0, WIDTH, 64):
+            column = start + tl.arange(0, 64)
+            store_rows(
+                held, target, head, column, load_rows(x, None, source, head, column, WIDTH), WIDTH
+            )
+    else:
+        store_scalars(held, target, head, 0, load_scalars(x, None, source, head))

@@ -1,0 +1,282 @@
+"""Carries the state through a sequence's prepared chunks, and its gradient back through them.
+
+A program keeps some rows of the V x K state in registers, so every product here is the transpose of
+the one in `prepare`, with the state on the left.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.core.layout import VECTOR_BYTES
+from samebits.core.triton import Kernel
+from samebits.linattn.contract import CHUNK as CHUNK_SIZE
+from samebits.linattn.triton.plan import Plan, chunk_of, filler, load_sequence
+from samebits.linattn.triton.prepare import Prepared
+from samebits.linattn.triton.tiles import (
+    CHUNK,
+    View,
+    block_for,
+    load_block,
+    load_rows,
+    store_block,
+    store_rows,
+    view,
+)
+
+_PIPELINE_BYTES = 220 * 1024
+
+
+def scan(
+    prepared: Prepared,
+    plan: Plan,
+    initial: Tensor | None,
+    *,
+    output: Tensor | None = None,
+    final: Tensor | None = None,
+    commit: bool = False,
+    checkpoints: Tensor | None = None,
+    checkpoint_every: int = 0,
+    saved_states: Tensor | None = None,
+    saved_updates: Tensor | None = None,
+) -> None:
+    """`commit` writes the state at the last chunk boundary back to `initial`, a cache's pool."""
+    grid, arguments = _launch(prepared, plan, prepared.updates.shape[3], initial, final, 128)
+    if grid[0]:
+        _scan(
+            grid,
+            **arguments,
+            updates=prepared.updates,
+            output=view(output),
+            checkpoints=checkpoints,
+            every=min(checkpoint_every // CHUNK_SIZE, 2**30),
+            saved_states=saved_states,
+            saved_updates=saved_updates,
+            COMMIT=commit,
+        )
+
+
+def scan_backward(
+    prepared: Prepared,
+    plan: Plan,
+    *,
+    of_output: Tensor,
+    of_final: Tensor | None,
+    of_initial: Tensor | None,
+    of_updates: Tensor,
+    of_states: Tensor,
+) -> None:
+    """`of_updates` is like the output, and `of_states` is that of the state after each chunk."""
+    grid, arguments = _launch(prepared, plan, of_output.shape[3], of_final, of_initial, 64)
+    if grid[0]:
+        _scan_backward(
+            grid,
+            **arguments,
+            of_output=view(of_output),
+            of_updates=view(of_updates),
+            of_states=of_states,
+        )
+
+
+@cache
+def _tiling(
+    key_dim: int, value_dim: int, most_rows: int, device: torch.device
+) -> tuple[int, int, int]:
+    """State rows, warps and pipeline stages for a program. None of them changes a bit."""
+    if key_dim > 128:
+        return 32, 8, 1
+    rows = block_for(value_dim, most_rows)
+    roomy = device.type != "cuda" or (
+        torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _PIPELINE_BYTES
+    )
+    return rows, max(4, rows // 16), 3 if roomy else 1
+
+
+def _launch(
+    prepared: Prepared,
+    plan: Plan,
+    value_dim: int,
+    first: Tensor | None,
+    last: Tensor | None,
+    most_rows: int,
+) -> tuple[tuple[int], dict[str, Any]]:
+    heads, key_dim = prepared.decays.shape[1:]
+    if first is not None and (first.dtype != torch.float32 or first.data_ptr() % VECTOR_BYTES):
+        first = first.to(torch.float32, copy=True)
+    factors = prepared.query_factors
+    rows, warps, stages = _tiling(key_dim, value_dim, most_rows, prepared.decays.device)
+    return ((len(plan.sequences) - 1) * heads * triton.cdiv(value_dim, rows),), {
+        "sequences": plan.sequences,
+        "heads": heads,
+        "queries": prepared.queries if factors is None else view(prepared.queries),
+        "query_factors": factors,
+        "group": 1 if factors is None else heads // prepared.queries.shape[2],
+        "erasers": prepared.erasers,
+        "keys": prepared.keys,
+        "scores": prepared.scores,
+        "decays": prepared.decays,
+        # Flags in place of None, which would compile another kernel.
+        "first": prepared.decays if first is None else first,
+        "last": prepared.decays if last is None else last,
+        "with_first": int(first is not None),
+        "with_last": int(last is not None),
+        "K": key_dim,
+        "V": value_dim,
+        "BK": block_for(key_dim),
+        "BV": rows,
+        "num_warps": warps,
+        "STAGES": stages,
+    }
+
+
+@triton.jit
+def _place(heads: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -> tl.tuple:
+    """This program's sequence, head and value channels. Neighbours share operands in L2."""
+    TILES: tl.constexpr = (V + BV - 1) // BV
+    pair = tl.program_id(0) // TILES
+    return (
+        (pair // heads).to(tl.int64),
+        pair % heads,
+        tl.program_id(0) % TILES * BV + tl.arange(0, BV),
+    )
+
+
+@Kernel
+def _scan(
+    sequences: tl.tensor,
+    heads: tl.int32,
+    queries: View,  # or blocks, without query_factors
+    query_factors: tl.tensor,
+    group: tl.int32,
+    erasers: tl.tensor,
+    keys: tl.tensor,
+    scores: tl.tensor,
+    decays: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    with_first: tl.int32,
+    with_last: tl.int32,
+    updates: tl.tensor,
+    output: View,
+    checkpoints: tl.tensor,
+    every: tl.int32,
+    saved_states: tl.tensor,
+    saved_updates: tl.tensor,
+    COMMIT: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Grid: sequences x value heads x value tiles. A program goes through the chunks in order."""
+    number, head, value = _place(heads, V, BV)
+    sequence = load_sequence(sequences, number)
+    dtype: tl.constexpr = keys.dtype.element_ty
+    row, key = tl.arange(0, CHUNK), tl.arange(0, BK)
+    state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
+    if (with_first != 0) & (sequence.slot >= 0):
+        state = load_block(first, sequence.slot * heads + head, value, key, V, K)
+
+    # Float32 states are stored between runs of chunks, when registers are free.
+    run = every if checkpoints is not None else tl.maximum(sequence.chunks, 1)
+    if COMMIT:
+        whole = ((sequence.held + sequence.length) // CHUNK).to(tl.int32)
+        run = tl.maximum(whole, 1)
+    for begin in tl.range(0, sequence.chunks, run, disable_licm=True):
+        if checkpoints is not None:
+            place = (sequence.first_checkpoint + begin // run) * heads + head
+            store_block(checkpoints, place, value, key, state, V, K)
+        end = begin + tl.minimum(run, sequence.chunks - begin)
+        for step in tl.range(begin, end, num_stages=STAGES):
+            block = (sequence.first_chunk + step) * heads + head
+            rounded = state.to(dtype)
+            update = tl.trans(load_block(updates, block, row, value, CHUNK, V)).to(tl.float32)
+            eraser = load_block(erasers, block, row, key, CHUNK, K)
+            update = tl.dot(rounded, tl.trans(eraser), update).to(dtype)
+            state *= tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
+            state = tl.dot(update, load_block(keys, block, row, key, CHUNK, K), state)
+            if saved_states is not None:
+                store_block(saved_states, block, value, key, rounded, V, K)
+                store_block(saved_updates, block, row, value, tl.trans(update), CHUNK, V)
+            if output is not None:
+                chunk = chunk_of(sequence, step)
+                if query_factors is None:
+                    read = tl.dot(rounded, tl.trans(load_block(queries, block, row, key, CHUNK, K)))
+                else:
+                    query = load_rows(queries, None, chunk, head // group, key, K)
+                    factor = tl.load(query_factors + block * CHUNK + row)[None, :]
+                    read = tl.dot(rounded, tl.trans(query)) * factor
+                read = tl.dot(
+                    update, tl.trans(load_block(scores, block, row, row, CHUNK, CHUNK)), read
+                )
+                store_rows(output, chunk, head, value, tl.trans(read.to(dtype)), V)
+        if COMMIT:  # noqa: SIM102 (decided when compiling)
+            if end == whole:
+                store_block(first, sequence.slot * heads + head, value, key, state, V, K)
+
+    if with_last != 0:
+        store_block(last, number * heads + head, value, key, state, V, K)
+
+
+@Kernel
+def _scan_backward(
+    sequences: tl.tensor,
+    heads: tl.int32,
+    queries: View,  # or blocks, without query_factors
+    query_factors: tl.tensor,
+    group: tl.int32,
+    erasers: tl.tensor,
+    keys: tl.tensor,
+    scores: tl.tensor,
+    decays: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    with_first: tl.int32,
+    with_last: tl.int32,
+    of_output: View,
+    of_updates: View,
+    of_states: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The same grid. A program goes through the chunks from the last."""
+    number, head, value = _place(heads, V, BV)
+    sequence = load_sequence(sequences, number)
+    dtype: tl.constexpr = keys.dtype.element_ty
+    row, key = tl.arange(0, CHUNK), tl.arange(0, BK)
+    of_state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
+    if (with_first != 0) & (sequence.slot >= 0):
+        of_state = load_block(first, number * heads + head, value, key, V, K)
+
+    for done in tl.range(sequence.chunks, num_stages=STAGES):
+        step = sequence.chunks - 1 - done
+        block, chunk = (sequence.first_chunk + step) * heads + head, chunk_of(sequence, step)
+        rounded = of_state.to(dtype)
+        store_block(of_states, block, value, key, rounded, V, K)
+        upstream = load_rows(of_output, None, chunk, head, value, V)
+        of_read = tl.trans(upstream)
+        of_state *= tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
+        if query_factors is None:
+            of_state = tl.dot(of_read, load_block(queries, block, row, key, CHUNK, K), of_state)
+        else:
+            # In two parts: one rounding here would be most of the initial state's error.
+            exact = upstream.to(tl.float32) * tl.load(query_factors + block * CHUNK + row)[:, None]
+            high, query = exact.to(dtype), load_rows(queries, None, chunk, head // group, key, K)
+            low = (exact - high.to(tl.float32)).to(dtype)
+            of_state = tl.dot(tl.trans(low), query, tl.dot(tl.trans(high), query, of_state))
+        of_update = tl.dot(of_read, load_block(scores, block, row, row, CHUNK, CHUNK))
+        written = tl.trans(load_block(keys, block, row, key, CHUNK, K))
+        of_update = tl.dot(rounded, written, of_update).to(dtype)
+        store_rows(of_updates, chunk, head, value, tl.trans(of_update), V)
+        of_state = tl.dot(of_update, load_block(erasers, block, row, key, CHUNK, K), of_state)
+
+    if with_last != 0:
+        store_block(last, number * heads + head, value, key, of_state, V, K)
