@@ -14,8 +14,8 @@ SAMEBITS_STRUCT(Tables, View, View, View, View);
 SAMEBITS_STRUCT(Output, Address, Dtype, int64_t);
 SAMEBITS_STRUCT(Forward, Shape, View, View, Tables, Index, bool, bool, float, Output, Output,
                 Output, Address);
-SAMEBITS_STRUCT(Backward, Shape, Address, View, View, Tables, bool, float, View, View, View,
-                Output, Output);
+SAMEBITS_STRUCT(Backward, Shape, Address, View, View, Tables, bool, float, View, View, View, Output,
+                Output);
 SAMEBITS_STRUCT(TableGrads, Output, Output, Output, Output);
 SAMEBITS_STRUCT(Partials, Address, Address, Address, Address, Address);
 

@@ -6,11 +6,13 @@
 namespace samebits::adaln {
 namespace {
 
-constexpr int kThreads = 256, kShortThreads = 128;
-constexpr int kInFlight = 4;                                   // tokens a thread
-constexpr int kAcross = kWarp / kVector;                       // threads across a strip of columns
-constexpr int kChunk = kInFlight * kThreads / kAcross;         // terms between two barriers
+constexpr int kThreads = 224;  // with a warp to add, a multiple of the four schedulers
+constexpr int kShortThreads = 128;
+constexpr int kInFlight = 4;                            // tokens a thread
+constexpr int kAcross = kWarp / kVector;                // threads across a strip of columns
+constexpr int kChunk = kInFlight * kThreads / kAcross;  // terms between two barriers
 using Chunk = float[kChunk][kWarp];
+using Banks = float[kInFlight];
 
 // The tables that a launch works on, as its grid's fastest axis.
 struct TableList {
@@ -47,28 +49,39 @@ struct Terms {
     return !Narrow ? dtype : dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBFloat16;
   }
 
+  __device__ __forceinline__ void load_banks(const Fold& fold, int first, int step,
+                                             Banks& banks) const {
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const int at = first + j * step;
+      const bool exists = at < fold.count && column < call.shape.width;
+      banks[j] = exists ? call.state[fold.first + at].bank : -1.0f;
+    }
+  }
+
   // Calls `use(j, terms)` for tokens `first + j * step` of the fold, with +0 for those left out.
+  // `banks` has their banks, and gets those of the next call, which then needn't wait for them.
   template <typename Use>
-  __device__ __forceinline__ void fetch(const Fold& fold, int first, int step, Use&& use) const {
+  __device__ __forceinline__ void fetch(const Fold& fold, int first, int step, Banks& banks,
+                                        Use&& use) const {
     const int width = call.shape.width;
     const bool of_branch = table == kGate && call.branch.data;
     const bool of_norm = table == kScale || table == kWeight;
     const View& upstream = table == kGate ? call.grad_gate_copy : call.grad_y;
     const View& input = of_branch ? call.branch : call.x;
     const Dtype grad_type = known(of_branch ? call.grad_x.dtype : upstream.dtype);
+    bool chosen[kInFlight];
     TokenState states[kInFlight];
     Vector<Aligned> raw_grad[kInFlight], raw_input[kInFlight];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const int at = first + j * step;
-      states[j].bank = -1.0f;
-      if (at < fold.count && column < width) states[j] = call.state[fold.first + at];
-    }
+    for (int j = 0; j < kInFlight; ++j) chosen[j] = banks[j] == fold.bank;
+    load_banks(fold, first + kInFlight * step, step, banks);
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
-      if (states[j].bank != fold.bank) continue;
+      if (!chosen[j]) continue;
       const int token = fold.first + first + j * step;
       const Place place = place_of(call.shape, token);
+      if (of_norm) states[j] = call.state[token];
       const Row grad = of_branch ? row_of(call.grad_x, token) : row_of(upstream, place);
       raw_grad[j].load({grad.data, grad_type}, column, width);
       if (of_branch || of_norm) {
@@ -78,7 +91,7 @@ struct Terms {
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
       Floats terms = {}, other, operand;
-      if (states[j].bank == fold.bank) {
+      if (chosen[j]) {
         raw_grad[j].decode(grad_type, terms);
         if (of_branch || of_norm) {
           raw_input[j].decode(known(input.dtype), other);
@@ -110,10 +123,11 @@ __global__ void __launch_bounds__(kShortThreads)
   const Fold fold(tiling, number);
   const Terms<Aligned, Narrow> terms{call, list.table(), column};
   Floats sums = {};
+  Banks banks;
+  terms.load_banks(fold, 0, 1, banks);
   for (int first = 0; first < fold.count; first += kInFlight) {
-    terms.fetch(fold, first, 1, [&](int, const Floats& term) {
-      each([&](int i) { sums[i] += term[i]; });
-    });
+    terms.fetch(fold, first, 1, banks,
+                [&](int, const Floats& term) { each([&](int i) { sums[i] += term[i]; }); });
   }
   store<Aligned>(partial_row(partials, terms.table, number, width), column, width, sums);
 }
@@ -129,20 +143,25 @@ __global__ void __launch_bounds__(kThreads + kWarp, Narrow ? 2 : 1)
   const int across = threadIdx.x % kAcross * kVector, down = threadIdx.x / kAcross;
   const Fold fold(tiling, number);
   const Terms<Aligned, Narrow> terms{call, list.table(), strip + across};
+  constexpr int kStep = kChunk / kInFlight;
+  const bool fetches = threadIdx.x < kThreads;
+  Banks banks;
+  if (fetches) terms.load_banks(fold, down, kStep, banks);
   float sum = 0.0f;
   for (int first = 0; first < fold.count; first += kChunk) {
     Chunk& chunk = chunks[first / kChunk % 2];
-    if (threadIdx.x < kThreads) {
-      terms.fetch(fold, first + down, kChunk / kInFlight, [&](int j, const Floats& term) {
-        const Row row{reinterpret_cast<char*>(chunk[down + j * kChunk / kInFlight]), Dtype::kFloat32};
+    bool has_terms = false;
+    if (fetches) {
+      for (const float bank : banks) has_terms |= bank == fold.bank;
+      terms.fetch(fold, first + down, kStep, banks, [&](int j, const Floats& term) {
+        const Row row{reinterpret_cast<char*>(chunk[down + j * kStep]), Dtype::kFloat32};
         store<true>(row, across, kWarp, term);
       });
     }
-    __syncthreads();
-    if (threadIdx.x >= kThreads) sum = add_chunk(sum, chunk);
+    if (__syncthreads_or(has_terms) && !fetches) sum = add_chunk(sum, chunk);
   }
   const int column = strip + threadIdx.x % kWarp, width = call.shape.width;
-  if (threadIdx.x >= kThreads && column < width) {
+  if (!fetches && column < width) {
     partials.of[terms.table][int64_t{number} * width + column] = sum;
   }
 }
@@ -156,8 +175,9 @@ __device__ __forceinline__ void with_element(Row row, int column, Body&& body) {
 
 // Grid: table rows x strips x tables. A block adds the partials of 32 columns of one row.
 __global__ void __launch_bounds__(kThreads)
-    tiles_kernel(Tiling tiling, int width, const __grid_constant__ Partials partials, View grad_gate,
-                 const __grid_constant__ TableGrads grads, TableList list, int strips) {
+    tiles_kernel(Tiling tiling, int width, const __grid_constant__ Partials partials,
+                 View grad_gate, const __grid_constant__ TableGrads grads, TableList list,
+                 int strips) {
   __shared__ Chunk chunk;
   constexpr int kWarps = kThreads / kWarp;
   const int table = list.table(), row = list.block() / strips, warp = threadIdx.x / kWarp;
@@ -187,7 +207,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   if (warp > 0 || column >= width) return;
   if (table == kGate && grad_gate.data) {
-    with_element(row_of(grad_gate, {unsigned(row), 0, 0}), column, [&](auto& element) { sum += float(element); });
+    const Row upstream = row_of(grad_gate, {unsigned(row), 0, 0});
+    with_element(upstream, column, [&](auto& element) { sum += float(element); });
   }
   with_element(row_of(grads.of[table], row), column, [&](auto& element) { element = sum; });
 }
@@ -205,10 +226,12 @@ void fold_tokens(const Backward& call, const Tiling& tiling, const Partials& par
     const int pieces = ceil_div(call.shape.width, is_long ? kWarp : kShortThreads * kVector);
     const Grid grid = is_long ? Grid{folds * pieces, kThreads + kWarp, 2 * sizeof(Chunk)}
                               : Grid{folds * pieces, kShortThreads};
-    launch(is_long ? long_kernel : short_kernel, grid, stream, call, tiling, partials, list, pieces);
+    launch(is_long ? long_kernel : short_kernel, grid, stream, call, tiling, partials, list,
+           pieces);
   };
   bool narrow = true;
-  for (const View& view : {call.x, call.branch, call.grad_y, call.grad_updated, call.grad_gate_copy}) {
+  for (const View& view :
+       {call.x, call.branch, call.grad_y, call.grad_updated, call.grad_gate_copy}) {
     narrow &= !view.data || view.dtype != Dtype::kFloat32;
   }
   if (!aligned) return run(long_folds_kernel<false, false>, short_folds_kernel<false, false>);

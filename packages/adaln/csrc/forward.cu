@@ -110,8 +110,10 @@ __device__ __forceinline__ void modulate(Floats& values, Row weight, Row scale, 
 // Grid: tokens. T is the type of x and the branch, and U that of the tables; void leaves it open.
 // Blocks have at most 512 threads: the higher bounds hold kernels to 80 and 96 registers.
 template <typename T, typename U, bool Aligned, bool Residual>
-__global__ void __launch_bounds__(kNarrow<U> ? 768 : kNarrow<T> ? 640 : 512, 1)
-    forward_kernel(Forward call) {
+__global__ void __launch_bounds__(kNarrow<U>   ? 768
+                                  : kNarrow<T> ? 640
+                                               : 512,
+                                  1) forward_kernel(Forward call) {
   extern __shared__ float4 scratch[];
   __shared__ float result;
   const Tables& tables = call.tables;
@@ -138,15 +140,6 @@ __global__ void __launch_bounds__(kNarrow<U> ? 768 : kNarrow<T> ? 640 : 512, 1)
       each([&](int i) { values[i] = bank < 0 ? CUDART_NAN_F : values[i] + product[i]; });
       x.vectors[slot].encode(x.dtype, values);
       x.vectors[slot].store(updated, column, width);
-    });
-  } else if (call.gate_copy.data && (call.index.data || place.position == 0)) {
-    const Row gate = row_of<U>(tables.gate, place);
-    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : place.sample);
-    x.each_vector([&](int, int column) {
-      Vector<Aligned> bits;
-      bits.load(gate, column, width);
-      if (bank < 0) each([&](int i) { bits.words[i] = ~0u; });  // NaN in every type
-      bits.store(copy, column, width);
     });
   }
 
@@ -177,6 +170,16 @@ __global__ void __launch_bounds__(kNarrow<U> ? 768 : kNarrow<T> ? 640 : 512, 1)
     plain ? write_y({}, false) : write_y(weight, call.eager);
   }
   if (threadIdx.x == 0) call.state[token] = state;
+
+  // Last, when the row's registers are free for all these loads to be in flight together.
+  if (!Residual && call.gate_copy.data && (call.index.data || place.position == 0)) {
+    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : place.sample);
+    x.load(row_of<U>(tables.gate, place));
+    x.each_vector([&](int slot, int column) {
+      if (bank < 0) each([&](int i) { x.vectors[slot].words[i] = ~0u; });  // NaN in every type
+      x.vectors[slot].store(copy, column, width);
+    });
+  }
 }
 
 template <typename T, typename U, bool Aligned>

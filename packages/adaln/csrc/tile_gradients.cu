@@ -43,11 +43,26 @@ struct Entry {
   int token;
 };
 
+// 16 bytes. Through L1, two copies that share a sector fetch it once.
+template <bool ThroughL1>
+__device__ __forceinline__ void copy_async(uint4* target, const char* source) {
+  if constexpr (ThroughL1) {
+    const unsigned address = __cvta_generic_to_shared(target);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
+                 : "memory");
+  } else {
+    __pipeline_memcpy_async(target, source, 16);
+  }
+}
+
 __device__ __forceinline__ void wait_for_oldest(int stages) {
   switch (stages) {
-    case 2: return __pipeline_wait_prior(1);
-    case 3: return __pipeline_wait_prior(2);
-    default: return __pipeline_wait_prior(kMaxStages - 1);
+    case 2:
+      return __pipeline_wait_prior(1);
+    case 3:
+      return __pipeline_wait_prior(2);
+    default:
+      return __pipeline_wait_prior(kMaxStages - 1);
   }
 }
 
@@ -111,7 +126,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (int at = 0; at < In::kCount * kParts; ++at) {
         if (Residual && at / kParts == In::slot(kGradUpdated) && !has_updated) continue;
         const char* source = entries[k].rows[at / kParts] + column * sizeof(T) + at % kParts * 16;
-        __pipeline_memcpy_async(stage + at * threads, source, 16);
+        copy_async<kParts == 2>(stage + at * threads, source);
       }
     }
     __pipeline_commit();
@@ -245,7 +260,9 @@ bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& 
   with_float_type(dtype, [&](auto element) {
     using T = decltype(element);
     if (!call.grad_y.data) return run(launch_tiles<T, false, false, false, true>);
-    if (call.grad_gate_copy.data) return run(launch_tiles<T, true, false, true, false>);
+    if (call.grad_gate_copy.data && partials.of[kGate]) {
+      return run(launch_tiles<T, true, false, true, false>);
+    }
     with_flag(call.tables.weight.data != nullptr, [&](auto weighted) {
       constexpr bool kWeighted = decltype(weighted)::value;
       call.branch.data ? run(launch_tiles<T, true, kWeighted, false, true>)
