@@ -7,10 +7,11 @@ It needs a GPU, transformers, diffusers and fla-core. `--tiny` tries it on a CPU
 """
 
 import argparse
-import inspect
+import importlib.util
 import statistics
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -46,13 +47,13 @@ def patched_qwen(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def without_fla() -> Iterator[None]:
-    """What transformers runs where FLA isn't installed."""
-    with ExitStack() as stack:
-        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-            stack.enter_context(mock.patch.object(qwen, name, inspect.unwrap(getattr(qwen, name))))
-        yield
+def without_fla() -> AbstractContextManager[object]:
+    """What transformers runs where FLA isn't installed. It decides when a model is imported."""
+    again = importlib.util.module_from_spec(qwen.__spec__)
+    with mock.patch.dict(sys.modules, fla=None):
+        qwen.__spec__.loader.exec_module(again)
+    names = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+    return mock.patch.multiple(qwen, **{name: getattr(again, name) for name in names})
 
 
 def qwen_config(tiny: bool) -> Any:

@@ -1,4 +1,5 @@
 import copy
+import sys
 from functools import partial
 
 import pytest
@@ -230,10 +231,14 @@ def test_a_cache_from_before_the_patch_and_after_it(patch):
 
 
 @pytest.mark.parametrize("keyword", ["cu_seq_lens_q", "cu_seqlens"])
-def test_packed_sequences_have_their_own_states(patch, keyword):
+def test_packed_sequences_have_their_own_states(patch, keyword, monkeypatch):
     layer = linear_layer(model := tiny())
     x = model.model.embed_tokens(tokens_and_mask(20, paddings=(0,))[0]).detach()
-    x[:, 6:9] = 0  # without causal-conv1d, the convolution reads across a boundary
+    # causal-conv1d needs a GPU, and the convolution that stands in reads across a boundary.
+    source = sys.modules[type(layer).__module__]
+    convolve = partial(source.causal_conv1d_fn, activation="silu")
+    monkeypatch.setattr(source, "causal_conv1d_fn", lambda *args, **_: convolve(*args))
+    x[:, 6:9] = 0
     patch(model)
     cache, offsets = new_cache(model), torch.tensor([0, 9, 20])
     with in_float64():

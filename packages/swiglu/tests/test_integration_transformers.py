@@ -111,6 +111,16 @@ def test_gradient_checkpointing_changes_no_bit(patch):
     assert handle.calls == {f"model.layers.{at}.mlp.forward": 3 for at in range(2)}
 
 
+def test_lora_and_a_checkpoint_wrapper(patch):
+    from peft import LoraConfig, inject_adapter_in_model
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, run = tiny("llama")
+    inject_adapter_in_model(LoraConfig(target_modules=["up_proj"], init_lora_weights=False), model)
+    model.model.layers[0].mlp = checkpoint_wrapper(model.model.layers[0].mlp)
+    assert assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-5) == {"swiglu"}
+
+
 def test_saving_copying_and_offloading(patch, tmp_path):
     from accelerate import cpu_offload
 

@@ -12,7 +12,8 @@ class _Stream:
     """The residual path of one kind of token. `index` gives each token's row of the tables."""
 
     def __init__(self, x: Tensor, options: dict[str, Any], index: Tensor | None = None) -> None:
-        self.x, self.options = x, options | {"index": index}
+        self.x = x
+        self.options: dict[str, Any] = options | {"index": index}
 
     def read(self, norm: Any, scale: Tensor, shift: Tensor) -> Tensor:
         return modulate(self.x, scale, shift, **_norm_options(norm), **self.options)

@@ -58,7 +58,7 @@ def patch(
         rounding, grad_order: as for `adaln`. "eager" stays closest to the unpatched model.
     """
     check_orders(rounding, grad_order)
-    options = {"rounding": rounding, "grad_order": grad_order}
+    options: dict[str, str] = {"rounding": rounding, "grad_order": grad_order}
     # Other families have these norms too, and replacing only those would pass for success.
     sites = _sites(model, _BLOCKS, options)
     sites += _sites(model, _NORMS, options) if sites else []

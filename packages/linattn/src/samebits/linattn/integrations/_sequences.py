@@ -1,6 +1,7 @@
 """Runs a rule over transformers' padded batches, and keeps their states in its cache."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
@@ -10,7 +11,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from samebits.linattn import Result, StateCache, gdn, kda
 
-_RULES = {"gdn": gdn, "kda": kda}
+_RULES: dict[str, Callable[..., Result]] = {"gdn": gdn, "kda": kda}
 _SIZES = ("key_heads", "key_dim", "value_heads", "value_dim")
 
 
@@ -76,7 +77,7 @@ class StateCacheLayer(LinearAttentionLayer):  # type: ignore[misc]
             raise TypeError(
                 f"cache must hold a LinearAttentionLayer for this layer, got {type(layer).__name__}"
             )
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._states: StateCache | None = None
         self._pending: Tokens | None = None
         self._packed = False

@@ -148,7 +148,7 @@ _LAYER_NAME = re.compile("DeltaNet|DeltaAttention")
 def _sites(model: nn.Module) -> Iterator[Site]:
     for prefix, module in modules_of(model):
         name, cls = f"{prefix}forward", type(module)
-        if not _LAYER_NAME.search(cls.__name__):
+        if not any(_LAYER_NAME.search(base.__name__) for base in cls.__mro__):
             continue
         family = _FAMILIES[known_digest(name, cls, "forward", _FAMILIES)]
         if family is _kimi_linear:

@@ -125,10 +125,7 @@ def _sites(prefix: str, module: nn.Module, rounding: str) -> Iterator[Site]:
 
 def _is_silu_gated(module: nn.Module) -> bool:
     """Whether it has a gated projection, and no activation but SiLU."""
-    gated = hasattr(module, "gate_proj") or hasattr(module, "gate_up_proj")
+    own = dir(module)  # a wrapper would answer `hasattr` for the module inside it
+    gated = "down_proj" in own and ("gate_proj" in own or "gate_up_proj" in own)
     activations = (getattr(module, name, None) for name in ("act_fn", "activation_fn"))
-    return (
-        gated
-        and hasattr(module, "down_proj")
-        and all(isinstance(each, nn.SiLU | SiLUActivation | None) for each in activations)
-    )
+    return gated and all(isinstance(each, nn.SiLU | SiLUActivation | None) for each in activations)
