@@ -1,6 +1,6 @@
 // Backward is a copy with arithmetic on the way: each block recomputes one tile of probabilities
 // from its row's state, so no two blocks write the same element.
-#include "elements.cuh"
+#include "coefficients.cuh"
 #include "samebits/launch.cuh"
 
 namespace samebits::logprob {
@@ -8,28 +8,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kGradientLanes = 1024;  // running sums over a row of a dense upstream gradient
-
-// The gradient is direct + p * (constant + per_log2 * log2(p) + per_p * p).
-struct Coefficients {
-  float constant, per_log2, per_p;
-
-  __device__ Coefficients(const Upstream& upstream, const RowState& state, int64_t row,
-                          float direct_sum) {
-    const auto or_zero = [row](const float* grad) { return grad ? grad[row] : 0.0f; };
-    const float of_entropy = or_zero(upstream.entropy);
-    const float of_p = or_zero(upstream.sum_p_squared) * 2.0f;
-    constant = (or_zero(upstream.logsumexp) - direct_sum - of_entropy * state.entropy -
-                of_p * state.sum_p_squared) *
-               state.inverse_temperature;
-    per_log2 = of_entropy * -float(kLn2) * state.inverse_temperature;
-    per_p = of_p * state.inverse_temperature;
-  }
-
-  __device__ __forceinline__ float gradient(float logprob, float scaled_direct) const {
-    const float log2_p = fmaxf(logprob * float(kLog2e), kUnderflow), p = exp2_bounded(log2_p);
-    return fmaf(p, fmaf(per_p, p, fmaf(per_log2, log2_p, constant)), scaled_direct);
-  }
-};
 
 // Grid: rows. A block sums one row of log_softmax's upstream gradient, a thread each lane.
 __global__ void __launch_bounds__(kGradientLanes)
@@ -47,21 +25,6 @@ __global__ void __launch_bounds__(kGradientLanes)
   for (int i = 0; i < kGradientLanes / kWarp; ++i) mine[i] = lanes[i * kWarp + threadIdx.x];
   sum = warp_tree_sum(tree_sum(mine));
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
-}
-
-// Adds the upstream gradients of the row's targets that lie in [column, column + N).
-template <int N>
-__device__ __forceinline__ void add_targets(float (&direct)[N], const Targets& targets,
-                                            const float* upstream, int64_t row, int column) {
-#pragma unroll 1
-  for (int64_t k = 0; k < targets.per_row; ++k) {
-    const int64_t id = target_id(targets, row, k);
-    if (id == targets.ignore_index || id < column || id >= column + N) continue;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (column + i == id) direct[i] += upstream[row * targets.per_row + k];
-    }
-  }
 }
 
 // Grid: rows x tiles. A block writes one tile of the logits' gradient.

@@ -4,6 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "accumulator.cuh"
+#include "rows.cuh"
 #include "samebits/launch.cuh"
 
 namespace samebits::logprob {
@@ -13,26 +14,6 @@ constexpr int kMaxThreads = 384;
 constexpr int kMaxCluster = 8;
 constexpr int kRowThreads = 256;
 constexpr int kPrefetchBytes = 64;
-constexpr float kMinTemperature = 1e-30f, kMaxTemperature = 1e30f;
-
-struct RowStatus {
-  bool live;  // neither masked nor wholly ignored
-  bool bad;   // has a target or temperature that makes it NaN
-};
-
-// Called by whole warps.
-__device__ __forceinline__ RowStatus row_status(const Targets& targets, const RowOptions& options,
-                                                int64_t row, int vocab_size, float temperature) {
-  bool scored = targets.per_row == 0;
-  bool bad = !(temperature >= kMinTemperature && temperature <= kMaxTemperature);
-#pragma unroll 1
-  for (int64_t k = threadIdx.x % kWarp; k < targets.per_row; k += kWarp) {
-    const int64_t id = target_id(targets, row, k);
-    if (id != targets.ignore_index) scored = true, bad |= id < 0 || id >= vocab_size;
-  }
-  const bool unmasked = options.mask == nullptr || options.mask[row];
-  return {__any_sync(kAllLanes, scored) && unmasked, __any_sync(kAllLanes, bad) != 0};
-}
 
 // Gathers every warp's summary in the row's first block, whose first warp returns their merge.
 template <bool Stats>
@@ -59,10 +40,6 @@ __device__ __forceinline__ bool merge_row(Summary<Stats>& summary, Summary<Stats
   return true;
 }
 
-__device__ __forceinline__ RowState filled_state(float value) {
-  return {value, value, value, value, value};
-}
-
 // Grid: rows x blocks_per_row, a cluster a row. Threads take the row's groups in turn.
 template <typename T, bool Stats, bool Capped>
 __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 4) ? 1 : 2)
@@ -77,9 +54,8 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
   int column = (blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x) * kGroup;
   // The first logits travel to L2 while the row's targets arrive.
   if (column < logits.vocab_size) prefetch_to_l2(start + column);
-  const float temperature = options.temperatures ? options.temperatures[row] : options.temperature;
-  const RowStatus status = row_status(targets, options, row, logits.vocab_size, temperature);
-  const float scale = float(kLog2e) / (status.bad ? 1.0f : temperature);
+  const RowStatus status = row_status(targets, options, row, logits.vocab_size);
+  const float scale = status.scale();
   const SoftCap<Capped> cap(logits.cap);
 
   extern __shared__ int64_t shared[];  // the threads' rings, then the row's parts
@@ -98,28 +74,8 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
   int64_t* after_rings = shared + blockDim.x * accumulator.kBytesPerThread / sizeof(int64_t);
   auto* parts = reinterpret_cast<Summary<Stats>*>(after_rings);
   if (!merge_row(summary, parts, scale, blocks_per_row)) return;
-
-  const bool usable = status.live && !status.bad && fabsf(summary.largest) < CUDART_INF_F;
-  const RowState state =
-      usable ? summary.finish(scale, temperature) : filled_state(status.live ? CUDART_NAN_F : 0.0f);
-  if (threadIdx.x == 0) {
-    if (out.state != nullptr) out.state[row] = state;
-    if constexpr (Stats) {
-      const bool all_masked = status.live && !status.bad && summary.largest == -CUDART_INF_F;
-      out.entropy[row] = state.entropy;
-      out.sum_p_squared[row] = state.sum_p_squared;
-      out.logsumexp[row] = all_masked
-                               ? -CUDART_INF_F
-                               : fmaf(state.largest, state.inverse_temperature, state.log_sum);
-    }
-  }
-#pragma unroll 1
-  for (int64_t k = threadIdx.x; k < targets.per_row; k += kWarp) {
-    const int64_t id = target_id(targets, row, k);
-    const bool scored = status.live && id != targets.ignore_index;
-    const float z = scored && usable ? cap(static_cast<float>(start[id])) : 0.0f;
-    out.logprob[row * targets.per_row + k] = scored ? log_probability(z, state) : 0.0f;
-  }
+  write_scores(summary, status, targets, out, row,
+               [&](int64_t, int64_t id) { return cap(static_cast<float>(start[id])); });
 }
 
 // Grid: rows x tiles. A block writes one tile of log_softmax.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.core.suite import Benchmark, Inputs, Peer, Traffic
-from samebits.logprob import log_softmax, selected_logprob, token_stats
+from samebits.logprob import log_softmax, partial_stats, selected_logprob, token_stats
 
 QWEN_VOCABULARY = 151936
 
@@ -32,6 +32,17 @@ def _with_entropy(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor
 def _eager_with_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     rows = logits.float().log_softmax(-1)
     return rows.gather(-1, targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
+
+
+def _eight_shards(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """Every rank's reading, one after the other, and one rank's merge."""
+    width = logits.shape[-1] // 8
+    shards = [
+        partial_stats(shard, targets, vocab_offset=rank * width, backend=backend)
+        for rank, shard in enumerate(logits.split(width, -1))
+    ]
+    stats = shards[0].merge([shard.message for shard in shards])
+    return stats.logprob, stats.entropy
 
 
 def _whole_rows(logits: Tensor, targets: Tensor, backend: str) -> Tensor:
@@ -100,4 +111,12 @@ BENCHMARKS = [
     _benchmark("selected", 8192, 50257),  # GPT-2: no row is aligned
     _benchmark("selected", 2048, dtype=torch.float32),
     _benchmark("whole rows", 1024),
+    Benchmark(
+        f"8 shards 4096x{QWEN_VOCABULARY} bfloat16",
+        _eight_shards,
+        partial(_inputs, 4096, QWEN_VOCABULARY, torch.bfloat16),
+        _eager_with_entropy,
+        Traffic(4096 * QWEN_VOCABULARY * 2, 0),
+        compiled=False,
+    ),
 ]

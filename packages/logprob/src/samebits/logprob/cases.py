@@ -13,6 +13,7 @@ from samebits.core.testing import integers, normal
 from samebits.logprob import log_softmax, oracle, selected_logprob, token_stats
 from samebits.logprob.benchmarks import BENCHMARKS
 from samebits.logprob.contract import LOGPROB
+from samebits.logprob.shards.cases import in_shards
 
 ORDINARY = Bound("absolute", 4e-6)
 CAPPED = Bound("absolute", 1e-5)  # the capped logits are themselves rounded to float32
@@ -77,6 +78,20 @@ def _not_finite() -> Inputs:
     return inputs
 
 
+def _sharded() -> Case:
+    """Two cuts fall in one group, and the last shard ends in padding."""
+    options = {"temperature": 0.7, "vocab_size": 690}
+    return Case(
+        "shards bf16",
+        partial(in_shards, cuts=(200, 207)),
+        lambda: _ordinary((2, 700), torch.bfloat16, 60) | options,
+        differentiable=("logits",),
+        batched=("logits", "targets"),
+        oracle=Oracle(oracle.token_stats, ORDINARY, GRADIENT[torch.bfloat16]),
+        same_as=token_stats,
+    )
+
+
 def _case(
     name: str, run: Callable[..., Any], inputs: Callable[[], Inputs], bound: Bound | None
 ) -> Case:
@@ -105,6 +120,7 @@ CASES = [
     _case("masked", token_stats, _masked, ORDINARY),
     _case("huge", token_stats, _huge, ANY_FINITE),
     _case("not finite", token_stats, _not_finite, None),
+    _sharded(),
 ]
 
 SUITE = Suite(LOGPROB, CASES, BENCHMARKS, golden=Path(__file__).with_name("golden.json"))

@@ -41,7 +41,7 @@ class Unfused:
             step -= step % _ROW_TILE
         for start in range(0, len(call.hidden), step):
             rows = slice(start, start + step)
-            logits = self._logits(call, rows, slice(0, span.width))
+            logits = self._logits(call, rows, slice(0, span.width))[:, : span.width]
             if call.allowed is not None:
                 logits.masked_fill_(
                     _forbidden(call.allowed[rows] - span.start, span.width), -math.inf
@@ -66,7 +66,7 @@ class Unfused:
 
     def _fill_gradient(self, call: HeadGrad, chunk: chunks.Chunk) -> None:
         start, count = chunk.ids.start, chunk.ids.stop - chunk.ids.start
-        logits = self._logits(call, slice(None), chunk.ids, padding=chunk.grad.shape[1] - count)
+        logits = self._logits(call, slice(None), chunk.ids)
         forbidden = None if call.allowed is None else _forbidden(call.allowed - start, count)
         if forbidden is not None:
             logits[:, :count].masked_fill_(forbidden, -math.inf)
@@ -87,10 +87,13 @@ class Unfused:
         if forbidden is not None:  # a forbidden target's logit isn't the product's
             chunk.grad[:, :count].masked_fill_(forbidden, 0.0)
 
-    def _logits(self, call: Head | HeadGrad, rows: slice, ids: slice, padding: int = 0) -> Tensor:
+    def _logits(self, call: Head | HeadGrad, rows: slice, ids: slice) -> Tensor:
+        """With columns of any value up to a multiple of 8, so that rows are aligned."""
         hidden, weight = call.hidden[rows], call.weight[ids]
         bias = None if call.bias is None else call.bias[ids]
-        logits = hidden.new_empty((len(hidden), len(weight) + padding), dtype=torch.float32)
+        logits = hidden.new_empty(
+            (len(hidden), len(weight) + -len(weight) % 8), dtype=torch.float32
+        )
         self.project(
             Project(hidden, weight, bias, call.logit_scale), Logits(logits[:, : len(weight)])
         )

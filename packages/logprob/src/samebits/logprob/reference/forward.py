@@ -29,7 +29,7 @@ class RowOptions(NamedTuple):
         return ~self.usable | (self.scored & outside).any(1)
 
     def of(self, rows: slice) -> "RowOptions":
-        return self._make(field[rows] for field in self)
+        return RowOptions(*(field[rows] for field in self))
 
 
 def score(call: Score, out: Scores) -> None:

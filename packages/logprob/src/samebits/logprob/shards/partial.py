@@ -28,17 +28,16 @@ class PartialStats:
             messages: every shard's message in the order of their ids, this one's included: a
                 sequence, or one tensor `[shards, ..., words]`.
         """
-        pieces = messages if isinstance(messages, list | tuple) else [messages]
-        for piece in pieces:
-            check_tensor("messages", piece, (torch.int64,), self.message.device)
-        shapes = [list(piece.shape[isinstance(messages, Tensor) :]) for piece in pieces]
-        if len(shapes) == 0 or any(shape != list(self.message.shape) for shape in shapes):
+        if isinstance(messages, Tensor):
+            messages = messages.unbind() if messages.ndim else []
+        if not isinstance(messages, Sequence):
+            raise TypeError(f"messages must be a sequence or tensor, got {type(messages).__name__}")
+        for message in messages:
+            check_tensor("messages", message, (torch.int64,), self.message.device)
+        if len(messages) == 0 or any(message.shape != self.message.shape for message in messages):
+            shapes = [list(message.shape) for message in messages]
             raise ValueError(f"messages must each be {list(self.message.shape)}, got {shapes}")
-        stacked = (
-            messages.contiguous() if isinstance(messages, Tensor) else torch.stack([*messages])
-        )
-        if len(stacked) == 0:
-            raise ValueError("messages must hold every shard's message, got none")
+        stacked = torch.stack([*messages])
         return stats_of(merge_shards(self._call._replace(messages=stacked), self._backend))
 
 

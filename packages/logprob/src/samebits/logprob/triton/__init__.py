@@ -2,5 +2,6 @@
 
 from samebits.logprob.triton.backward import score_backward
 from samebits.logprob.triton.forward import score
+from samebits.logprob.triton.shards import merge, summarize
 
-__all__ = ["score", "score_backward"]
+__all__ = ["merge", "score", "score_backward", "summarize"]

@@ -1,0 +1,178 @@
+// Vocabulary shards: a row's sums become a message, and all shards' messages become its scores.
+#include "accumulator.cuh"
+#include "message.cuh"
+#include "rows.cuh"
+#include "samebits/launch.cuh"
+
+namespace samebits::logprob {
+namespace {
+
+constexpr int kSumThreads = 128;
+
+// Grid: rows x splits, with one split a warp. Threads take the shard's whole groups in turn.
+template <typename T, bool Stats, bool Capped>
+__global__ void __launch_bounds__(kSumThreads)
+    sum_shard_kernel(Logits logits, Targets targets, RowOptions options, Shard shard) {
+  const int64_t part = (int64_t{blockIdx.x} * kSumThreads + threadIdx.x) / kWarp;
+  const int64_t row = part / shard.splits;
+  if (row >= logits.rows.count) return;
+  const RowStatus status = row_status(targets, options, row);
+  if (!status.live || status.bad) return;
+  const int split = part % shard.splits, lane = threadIdx.x % kWarp;
+  const int width = shard.stop - shard.start, head = min(-shard.start & (kGroup - 1), width);
+  const int body_end = width - (width - head) % kGroup;
+  const T* start = row_start<const T>(logits.rows, row);
+  const SoftCap<Capped> cap(logits.cap);
+  const float scale = status.scale();
+
+  __shared__ int64_t rings[kSumThreads * Accumulator<Stats>::kBytesPerThread / 8];
+  Accumulator<Stats> accumulator(rings);
+  const int stride = shard.splits * kWarp * kGroup;
+  for (int column = head + (split * kWarp + lane) * kGroup; column < body_end; column += stride) {
+    Packed<T, kGroup> raw;
+    raw.load_window(start, column, width, masked_logit<T>());
+    if (column + stride < body_end) prefetch_to_l2(start + column + stride);
+    accumulator.add(raw, cap, scale);
+  }
+  Summary<Stats> summary = accumulator.summary();
+  summary.merge_warp(scale);
+  if (lane == 0) store_part(shard.parts + part * kPartWords, summary);
+  if (split != 0) return;
+
+  const auto logit = [&](int column) { return cap(static_cast<float>(start[column])); };
+  int64_t* message = message_of(shard.messages, row, targets);
+#pragma unroll 1
+  for (int i = lane; i < head + width - body_end; i += kWarp) {
+    const int column = i < head ? i : body_end + i - head;
+    *edge_of(message, shard, shard.start + column) = logit(column);
+  }
+#pragma unroll 1
+  for (int64_t k = lane; k < targets.per_row; k += kWarp) {
+    const int64_t id = target_id(targets, row, k);
+    if (id == targets.ignore_index || id < shard.start || id >= shard.stop) continue;
+    message[kPicked + k] = __float_as_int(logit(id - shard.start));
+  }
+}
+
+// The merge of `count` parts, `stride` words apart, spread over the warp's lanes.
+template <bool Stats>
+__device__ __forceinline__ Summary<Stats> load_parts(const int64_t* parts, int count,
+                                                     int64_t stride, float scale) {
+  auto summary = Summary<Stats>::empty();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += kWarp) {
+    summary.merge(load_part<Stats>(parts + i * stride, scale));
+  }
+  return summary;
+}
+
+// Grid: rows, a warp each.
+__global__ void __launch_bounds__(kWarp)
+    seal_kernel(Targets targets, RowOptions options, Shard shard) {
+  const int64_t row = blockIdx.x;
+  const RowStatus status = row_status(targets, options, row);
+  const int count = status.live && !status.bad ? shard.splits : 0;
+  const int64_t* parts = shard.parts + row * shard.splits * kPartWords;
+  Summary<true> summary = load_parts<true>(parts, count, kPartWords, status.scale());
+  summary.merge_warp(status.scale());
+  if (threadIdx.x != 0) return;
+  int64_t* message = message_of(shard.messages, row, targets);
+  store_part(message, summary);
+  message[kStart] = shard.start, message[kStop] = shard.stop;
+}
+
+// One row's messages, from every shard.
+struct Messages {
+  const int64_t* first;
+  int64_t stride;
+  int count;
+
+  __device__ const int64_t* of(int shard) const { return first + shard * stride; }
+  __device__ int start(int shard) const { return of(shard)[kStart]; }
+  __device__ int stop(int shard) const { return of(shard)[kStop]; }
+
+  // Whether a group starts in the shard and ends after it.
+  __device__ bool has_tail(int shard) const {
+    return stop(shard) % kGroup != 0 && stop(shard) / kGroup * kGroup >= start(shard);
+  }
+
+  // That group: the shard's tail, completed by the heads of the shards after it.
+  __device__ __forceinline__ void load_cut_group(float (&z)[kGroup], int shard) const {
+    const int first_id = stop(shard) / kGroup * kGroup;
+#pragma unroll
+    for (float& value : z) value = -CUDART_INF_F;
+#pragma unroll 1
+    for (int at = shard; at < count && start(at) < first_id + kGroup; ++at) {
+      const float* edge = reinterpret_cast<const float*>(of(at) + kEdges) + (at == shard) * kGroup;
+      const int from = start(at) - first_id, to = stop(at) - first_id;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) z[i] = i >= from && i < to ? edge[i] : z[i];
+    }
+  }
+};
+
+// Grid: rows, a warp each, whose lanes take the shards in turn.
+template <bool Stats>
+__global__ void __launch_bounds__(kWarp)
+    merge_kernel(Messages messages, int vocab_size, Targets targets, RowOptions options,
+                 Scores out) {
+  const int64_t row = blockIdx.x;
+  messages.first = message_of(messages.first, row, targets);
+  const int end = messages.stop(messages.count - 1);
+  RowStatus status = row_status(targets, options, row, max(end, 0));
+  bool misplaced = vocab_size != 0 && vocab_size != end;
+#pragma unroll 1
+  for (int shard = threadIdx.x; shard < messages.count; shard += kWarp) {
+    misplaced |= messages.start(shard) != (shard == 0 ? 0 : messages.stop(shard - 1));
+  }
+  status.bad |= __any_sync(kAllLanes, misplaced);
+
+  const float scale = status.scale();
+  const int count = status.live && !status.bad ? messages.count : 0;
+  Summary<Stats> summary = load_parts<Stats>(messages.first, count, messages.stride, scale);
+#pragma unroll 1
+  for (int shard = threadIdx.x; shard < count; shard += kWarp) {
+    if (!messages.has_tail(shard)) continue;
+    float z[kGroup];
+    messages.load_cut_group(z, shard);
+    add_group(summary, z, scale);
+  }
+  summary.merge_warp(scale);
+  write_scores(summary, status, targets, out, row, [&](int64_t k, int64_t id) {
+    int shard = 0;
+    while (id >= messages.stop(shard)) ++shard;
+    return __int_as_float(static_cast<int>(messages.of(shard)[kPicked + k]));
+  });
+}
+
+}  // namespace
+
+void sum_shard(const Logits& logits, const Targets& targets, const RowOptions& options,
+               bool with_stats, const Shard& shard, Stream stream) {
+  const Grid grid{ceil_div(logits.rows.count * shard.splits * kWarp, kSumThreads), kSumThreads};
+  with_float_type(logits.rows.dtype, [&](auto element) {
+    with_flag(logits.cap != 0.0f, [&](auto capped) {
+      with_flag(with_stats, [&](auto stats) {
+        launch(sum_shard_kernel<decltype(element), decltype(stats)::value, decltype(capped)::value>,
+               grid, stream, logits, targets, options, shard);
+      });
+    });
+  });
+}
+
+void seal_messages(int64_t rows, const Targets& targets, const RowOptions& options,
+                   const Shard& shard, Stream stream) {
+  launch(seal_kernel, {rows, kWarp}, stream, targets, options, shard);
+}
+
+void merge_messages(const int64_t* messages, int shards, int64_t rows, int vocab_size,
+                    const Targets& targets, const RowOptions& options, const Scores& out,
+                    Stream stream) {
+  const Messages all{messages, rows * (kPicked + targets.per_row), shards};
+  with_flag(out.entropy != nullptr, [&](auto stats) {
+    launch(merge_kernel<decltype(stats)::value>, {rows, kWarp}, stream, all, vocab_size, targets,
+           options, out);
+  });
+}
+
+}  // namespace samebits::logprob
