@@ -3,7 +3,6 @@ import functools
 import inspect
 import operator
 import pickle
-import subprocess
 import sys
 import types
 
@@ -191,16 +190,6 @@ def test_an_unknown_function(python_module):
         function_site("library", "combine", product)
     with pytest.raises(PatchError, match="library has an unknown layout: it has no join"):
         function_site("library", "join", product)
-
-
-def test_a_plain_import_loads_no_framework():
-    script = """
-import sys
-from importlib.metadata import entry_points
-assert [point.load() for point in entry_points(group="samebits.operators")]
-print({"diffusers", "fla", "transformers", "trl", "verl"} & sys.modules.keys())
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_compiled_code_follows_the_patch_without_breaks_or_recompiles(model):

@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,16 @@ import pytest
 from samebits.core import trace
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_a_plain_import_loads_no_framework():
+    script = """
+import sys
+from importlib.metadata import entry_points
+assert [point.load() for point in entry_points(group="samebits.operators")]
+print({"diffusers", "fla", "transformers", "trl", "verl"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_the_drift_example_on_a_real_model():

@@ -151,6 +151,15 @@ def test_a_sample_has_its_own_rows_and_the_gate_is_never_expanded(patch):
     assert not any(torch.equal(tensor, expanded) for tensor in saved)
 
 
+def test_blocks_compile_without_a_break(patch):
+    model, run, _ = tiny("minimax-h3")
+    patch(model)
+    expected = run()
+    torch.compiler.reset()
+    model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    assert_same_bits(run(), expected)
+
+
 def test_float16_saturates_as_in_diffusers(patch):
     block = tiny("qwen-image", dtype=torch.float16)[0].transformer_blocks[0]
     block.img_mlp.net[2].bias.data.fill_(60000)

@@ -56,12 +56,15 @@ def tiny(family="qwen3_5_text", device="cpu"):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family])
+    sizes, on_gpu = SIZES | FAMILIES[family], torch.device(device).type == "cuda"
+    if on_gpu:  # real models' heads and dtype, for the kernels that they get
+        sizes |= {name: 128 for name in sizes if name.startswith("linear") and "dim" in name}
+    config = AutoConfig.for_model(family, **sizes)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.fill_(-4)  # so that a state outlasts a chunk
-    return model.to(device)
+    return model.to(device, torch.bfloat16 if on_gpu else torch.float32)
 
 
 def tokens_and_mask(length, device="cpu", paddings=(0, 5)):
@@ -100,7 +103,7 @@ def test_outputs_and_gradients(patch, family, use_cache):
 @each_family
 def test_a_layer_returns_the_training_bits_at_every_decoded_token(patch, device, family):
     """The prompts are padded for `generate` and not for training. Decode crosses a chunk's end."""
-    model = tiny(family, device).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    model = tiny(family, device)
     layer, seen = linear_layer(model), []
     layer.register_forward_hook(
         lambda _, args, kwargs, output: seen.append((*args, kwargs.get("hidden_states"), output)),
@@ -271,7 +274,7 @@ def test_compiled_training_and_decode(patch):
     x = model.model.embed_tokens(tokens_and_mask(12)[0]).detach()
     patch(model)
     torch.compiler.reset()
-    compiled = torch.compile(lambda *args: layer(*args), backend="eager", fullgraph=True)
+    compiled = torch.compile(lambda *args: layer(*args), backend="aot_eager", fullgraph=True)
     mask = tokens_and_mask(12)[1]
     assert_same_bits(compiled(x, None, mask), layer(x, None, mask))
     with torch.no_grad():

@@ -46,6 +46,9 @@ _NORMS = {
         _blocks.minimax_h3_out, {"forward": "62a1daa56aee"}, ("norm",)
     ),
 }
+# MiniMax-H3-Image has copies under its own names.
+_BLOCKS["MiniMaxH3ImageTransformerBlock"] = _BLOCKS["MiniMaxH3TransformerBlock"]
+_NORMS["MiniMaxH3ImageAdaLayerNormOut"] = _NORMS["MiniMaxH3AdaLayerNormOut"]
 
 
 def patch(
