@@ -43,9 +43,9 @@ class Runner:
         return {n: x.detach() for n, x in outputs.items()} | dict(zip(leaves, grads, strict=True))
 
     def exact(self, inputs):
-        return self.both(
-            recurrence, {n: x.double() if _is_float(x) else x for n, x in inputs.items()}
-        )
+        """Computed on the CPU: a launch for each token would crawl under a sanitizer."""
+        wide = {n: x.double() if _is_float(x) else x for n, x in inputs.items()}
+        return self.moved(Runner(torch.device("cpu")).both(recurrence, wide))
 
     def assert_close(self, results, exact, limit):
         """By the norm of each tensor's error over its own norm."""
