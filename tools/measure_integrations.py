@@ -57,7 +57,7 @@ def without_fla() -> AbstractContextManager[object]:
 
 
 def qwen_config(tiny: bool) -> Any:
-    """Qwen3.5-9B's sizes, with one period of its layers and a smaller vocabulary."""
+    """Qwen3.5's default sizes, with one period of its layers and a smaller vocabulary."""
     sizes = TINY_CONFIG if tiny else {}
     return qwen.Qwen3_5TextConfig(num_hidden_layers=4, vocab_size=64 if tiny else 32768, **sizes)
 
