@@ -39,73 +39,87 @@ __device__ __forceinline__ float add_chunk(float sum, const Chunk& terms) {
   return sum;
 }
 
-// One table's terms for one vector of columns. Narrow says that the tokens' rows have 16-bit types.
+// Evenly spaced rows.
+struct Strided {
+  Row first;
+  int64_t stride;
+
+  __device__ __forceinline__ Row operator[](int at) const {
+    return {first.data + at * stride, first.dtype};
+  }
+};
+
+// One table's terms for one vector of columns, over a run: a fold's tokens in one sample, whose
+// rows are evenly spaced. Narrow says that the tokens' rows have 16-bit types.
 template <bool Aligned, bool Narrow>
-struct Terms {
-  const Backward& call;
-  int table, column;
+struct Run {
+  int table, column, width, count;
+  float bank;
+  const TokenState* states;
+  Strided grad, input, factor;  // the last two may be null
+
+  // The run that starts `done` tokens into the fold.
+  __device__ Run(const Backward& call, const Fold& fold, int done, int table, int column)
+      : table(table), column(column), width(call.shape.width), bank(fold.bank), input{}, factor{} {
+    const int token = fold.first + done;
+    const Place place = place_of(call.shape, token, fold.bank);
+    const auto rows = [&](const View& view) {
+      return Strided{row_of(view, place), view.position_stride};
+    };
+    count = min(fold.count - done, call.shape.length - static_cast<int>(place.position));
+    states = call.state + token;
+    grad = rows(table == kGate ? call.grad_gate_copy : call.grad_y);
+    if (table == kScale || table == kWeight) {
+      input = rows(call.x);
+      factor = table == kWeight ? rows(call.tables.scale) : Strided{row_of(call.tables.weight, {})};
+    } else if (table == kGate && call.branch.data) {
+      grad = {row_of(call.grad_x, token), call.grad_x.stride}, input = rows(call.branch);
+    }
+    grad.first.dtype = known(grad.first.dtype), input.first.dtype = known(input.first.dtype);
+  }
 
   __device__ static Dtype known(Dtype dtype) {
     return !Narrow ? dtype : dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBFloat16;
   }
 
-  __device__ __forceinline__ void load_banks(const Fold& fold, int first, int step,
-                                             Banks& banks) const {
+  __device__ __forceinline__ void load_banks(int first, int step, Banks& banks) const {
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
       const int at = first + j * step;
-      const bool exists = at < fold.count && column < call.shape.width;
-      banks[j] = exists ? call.state[fold.first + at].bank : -1.0f;
+      banks[j] = at < count && column < width ? states[at].bank : -1.0f;
     }
   }
 
-  // Calls `use(j, terms)` for tokens `first + j * step` of the fold, with +0 for those left out.
+  // Calls `use(j, terms)` for tokens `first + j * step` of the run, with +0 for those left out.
   // `banks` has their banks, and gets those of the next call, which then needn't wait for them.
   template <typename Use>
-  __device__ __forceinline__ void fetch(const Fold& fold, int first, int step, Banks& banks,
-                                        Use&& use) const {
-    const int width = call.shape.width;
-    const bool of_branch = table == kGate && call.branch.data;
-    const bool of_norm = table == kScale || table == kWeight;
-    const View& upstream = table == kGate ? call.grad_gate_copy : call.grad_y;
-    const View& input = of_branch ? call.branch : call.x;
-    const Dtype grad_type = known(of_branch ? call.grad_x.dtype : upstream.dtype);
+  __device__ __forceinline__ void fetch(int first, int step, Banks& banks, Use&& use) const {
     bool chosen[kInFlight];
-    TokenState states[kInFlight];
+    TokenState state[kInFlight];
     Vector<Aligned> raw_grad[kInFlight], raw_input[kInFlight];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) chosen[j] = banks[j] == fold.bank;
-    load_banks(fold, first + kInFlight * step, step, banks);
-#pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
-      if (!chosen[j]) continue;
-      const int token = fold.first + first + j * step;
-      const Place place = place_of(call.shape, token);
-      if (of_norm) states[j] = call.state[token];
-      const Row grad = of_branch ? row_of(call.grad_x, token) : row_of(upstream, place);
-      raw_grad[j].load({grad.data, grad_type}, column, width);
-      if (of_branch || of_norm) {
-        raw_input[j].load({row_of(input, place).data, known(input.dtype)}, column, width);
+      const int at = first + j * step;
+      chosen[j] = banks[j] == bank;
+      if (chosen[j]) raw_grad[j].load(grad[at], column, width);
+      if (chosen[j] && input.first.data) {
+        raw_input[j].load(input[at], column, width), state[j] = states[at];
       }
     }
+    load_banks(first + kInFlight * step, step, banks);
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
       Floats terms = {}, other, operand;
-      if (chosen[j]) {
-        raw_grad[j].decode(grad_type, terms);
-        if (of_branch || of_norm) {
-          raw_input[j].decode(known(input.dtype), other);
-          if (of_norm) normalise(other, states[j]);
-          if (table == kWeight) {
-            const Place place = place_of(call.shape, fold.first + first + j * step, fold.bank);
-            load<Aligned>(row_of(call.tables.scale, place), column, width, operand);
-            each([&](int i) { terms[i] *= operand[i] + 1.0f; });
-          } else if (table == kScale && call.tables.weight.data) {
-            load<Aligned>(row_of(call.tables.weight, {}), column, width, operand);
-            each([&](int i) { other[i] *= operand[i]; });
-          }
-          each([&](int i) { terms[i] *= other[i]; });
+      if (chosen[j]) raw_grad[j].decode(grad.first.dtype, terms);
+      if (chosen[j] && input.first.data) {
+        raw_input[j].decode(input.first.dtype, other);
+        if (table != kGate) normalise(other, state[j]);
+        if (factor.first.data) {
+          load<Aligned>(factor[first + j * step], column, width, operand);
+          if (table == kWeight) each([&](int i) { terms[i] *= operand[i] + 1.0f; });
+          if (table == kScale) each([&](int i) { other[i] *= operand[i]; });
         }
+        each([&](int i) { terms[i] *= other[i]; });
       }
       use(j, terms);
     }
@@ -114,22 +128,25 @@ struct Terms {
 
 // Grid: folds x spans x tables. A thread adds up one vector of columns.
 template <bool Aligned, bool Narrow>
-__global__ void __launch_bounds__(kShortThreads)
+__global__ void __launch_bounds__(kShortThreads, 1)
     short_folds_kernel(const __grid_constant__ Backward call, Tiling tiling,
                        const __grid_constant__ Partials partials, TableList list, int spans) {
-  const int number = list.block() / spans, width = call.shape.width;
+  const int number = list.block() / spans, width = call.shape.width, table = list.table();
   const int column = (list.block() % spans * blockDim.x + threadIdx.x) * kVector;
   if (column >= width) return;
   const Fold fold(tiling, number);
-  const Terms<Aligned, Narrow> terms{call, list.table(), column};
   Floats sums = {};
-  Banks banks;
-  terms.load_banks(fold, 0, 1, banks);
-  for (int first = 0; first < fold.count; first += kInFlight) {
-    terms.fetch(fold, first, 1, banks,
+  for (int done = 0; done < fold.count;) {
+    const Run<Aligned, Narrow> run(call, fold, done, table, column);
+    Banks banks;
+    run.load_banks(0, 1, banks);
+    for (int first = 0; first < run.count; first += kInFlight) {
+      run.fetch(first, 1, banks,
                 [&](int, const Floats& term) { each([&](int i) { sums[i] += term[i]; }); });
+    }
+    done += run.count;
   }
-  store<Aligned>(partial_row(partials, terms.table, number, width), column, width, sums);
+  store<Aligned>(partial_row(partials, table, number, width), column, width, sums);
 }
 
 // Grid: folds x strips x tables. The last warp adds one chunk while the others fetch the next.
@@ -139,31 +156,33 @@ __global__ void __launch_bounds__(kThreads + kWarp, Narrow ? 2 : 1)
                       const __grid_constant__ Partials partials, TableList list, int strips) {
   extern __shared__ float4 shared[];
   Chunk* chunks = reinterpret_cast<Chunk*>(shared);
+  constexpr int kStep = kChunk / kInFlight;
   const int number = list.block() / strips, strip = list.block() % strips * kWarp;
   const int across = threadIdx.x % kAcross * kVector, down = threadIdx.x / kAcross;
-  const Fold fold(tiling, number);
-  const Terms<Aligned, Narrow> terms{call, list.table(), strip + across};
-  constexpr int kStep = kChunk / kInFlight;
+  const int table = list.table();
   const bool fetches = threadIdx.x < kThreads;
-  Banks banks;
-  if (fetches) terms.load_banks(fold, down, kStep, banks);
+  const Fold fold(tiling, number);
   float sum = 0.0f;
-  for (int first = 0; first < fold.count; first += kChunk) {
-    Chunk& chunk = chunks[first / kChunk % 2];
-    bool has_terms = false;
-    if (fetches) {
-      for (const float bank : banks) has_terms |= bank == fold.bank;
-      terms.fetch(fold, first + down, kStep, banks, [&](int j, const Floats& term) {
-        const Row row{reinterpret_cast<char*>(chunk[down + j * kStep]), Dtype::kFloat32};
-        store<true>(row, across, kWarp, term);
-      });
+  for (int done = 0, turn = 0; done < fold.count;) {
+    const Run<Aligned, Narrow> run(call, fold, done, table, strip + across);
+    Banks banks;
+    if (fetches) run.load_banks(down, kStep, banks);
+    for (int first = 0; first < run.count; first += kChunk, turn ^= 1) {
+      Chunk& chunk = chunks[turn];
+      bool has_terms = false;
+      if (fetches) {
+        for (const float bank : banks) has_terms |= bank == run.bank;
+        run.fetch(first + down, kStep, banks, [&](int j, const Floats& term) {
+          const Row row{reinterpret_cast<char*>(chunk[down + j * kStep]), Dtype::kFloat32};
+          store<true>(row, across, kWarp, term);
+        });
+      }
+      if (__syncthreads_or(has_terms) && !fetches) sum = add_chunk(sum, chunk);
     }
-    if (__syncthreads_or(has_terms) && !fetches) sum = add_chunk(sum, chunk);
+    done += run.count;
   }
   const int column = strip + threadIdx.x % kWarp, width = call.shape.width;
-  if (!fetches && column < width) {
-    partials.of[terms.table][int64_t{number} * width + column] = sum;
-  }
+  if (!fetches && column < width) partials.of[table][int64_t{number} * width + column] = sum;
 }
 
 template <typename Body>

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kGradientLanes)
 
 // Grid: rows x tiles. A block writes one tile of the logits' gradient.
 template <typename T, bool Capped, bool Dense>
-__global__ void __launch_bounds__(kThreads, 6)
+__global__ void __launch_bounds__(kThreads, 8)
     gradient_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
                     Rows grad, int tiles_per_row) {
   constexpr int N = kPerVector<T>;
@@ -41,15 +41,6 @@ __global__ void __launch_bounds__(kThreads, 6)
   const int skew = misalignment(target);
   const int end = state.inverse_temperature != 0.0f ? logits.vocab_size : 0;
   const int first = tile.first_column(skew);
-
-  // Nearly every tile lies inside its row and is aligned. Its loads start before anything else.
-  const bool regular =
-      !Dense && first >= 0 && first + tile.width() <= end && misalignment(source) == skew;
-  Packed<T, N> raw[kTileVectors];
-  if (regular) {
-#pragma unroll
-    for (int v = 0; v < kTileVectors; ++v) raw[v].load(source + tile.column(v, skew));
-  }
 
   float direct_sum = Dense ? upstream.dense_sums[row] : 0.0f;
   bool holds_target = false;
@@ -68,7 +59,12 @@ __global__ void __launch_bounds__(kThreads, 6)
   };
 
   float values[N];
-  if (regular && !holds_target) {
+  // Nearly every tile lies inside its row, is aligned and has no target.
+  const bool regular = first >= 0 && first + tile.width() <= end && misalignment(source) == skew;
+  if (!Dense && regular && !holds_target) {
+    Packed<T, N> raw[kTileVectors];
+#pragma unroll
+    for (int v = 0; v < kTileVectors; ++v) raw[v].load(source + tile.column(v, skew));
 #pragma unroll
     for (int v = 0; v < kTileVectors; ++v) {
       raw[v].to_floats(values);

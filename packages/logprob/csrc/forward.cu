@@ -13,7 +13,6 @@ namespace {
 constexpr int kMaxThreads = 384;
 constexpr int kMaxCluster = 8;
 constexpr int kRowThreads = 256;
-constexpr int kPrefetchBytes = 64;
 
 // Gathers every warp's summary in the row's first block, whose first warp returns their merge.
 template <bool Stats>
@@ -64,10 +63,7 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
   for (; column < end; column += stride) {
     Packed<T, kGroup> raw;
     raw.load_window(start, column, end, masked_logit<T>());
-#pragma unroll
-    for (int at = 0; at < kGroup; at += kPrefetchBytes / sizeof(T)) {
-      if (column + stride + at < end) prefetch_to_l2(start + column + stride + at);
-    }
+    if (column + stride < end) prefetch_to_l2(start + column + stride);
     accumulator.add(raw, cap, scale);
   }
   Summary<Stats> summary = accumulator.summary();

@@ -30,7 +30,7 @@ def launch_shape(rows: int, vocab_size: int, device_index: int, stats: bool) -> 
     warps = -(-vocab_size // (32 * GROUP))
     if rows >= 4 * multiprocessors(device_index):
         # The statistics make a row's merge dearer, so fewer warps pay for it.
-        return 32 * min(4 if stats else 8, -(-warps // 4)), 1
+        return 32 * min(4 if stats else 6, -(-warps // 4)), 1
     most = _C.max_blocks_per_row(device_index)
     blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
     return 32 * min(12, -(-warps // blocks)), blocks
