@@ -86,7 +86,7 @@ def test_info_shows_what_is_missing_and_what_is_qualified(toy, capsys):
     status, document = run_json(capsys, "info", "toy")
     assert status == 0
     assert [row["qualified"] for row in document["backends"]] == [False, False, True]
-    assert "SAMEBITS_CUDA=on" in document["backends"][0]["not_built"]
+    assert "SAMEBITS_CUDA=on" in document["backends"][0]["not_installed"]
 
 
 def test_bench_times_both_directions_beside_the_limit(toy, capsys):

@@ -31,6 +31,7 @@ def k_major(inputs):
     return inputs | {"initial_state": inputs["initial_state"].mT.contiguous()}
 
 
+@pytest.mark.peers
 def test_the_reference_matches_flas_naive_recurrence(rule, run):
     inputs = sample(rule, (2, 70), heads=(2, 2), dims=(32, 48), dtype=torch.float32, states=True)
     expected = run.both(theirs(rule, "naive", "naive_recurrent"), k_major(inputs))
@@ -39,6 +40,7 @@ def test_the_reference_matches_flas_naive_recurrence(rule, run):
 
 
 @pytest.mark.gpu
+@pytest.mark.peers
 def test_the_error_is_at_most_one_and_a_half_times_flas(rule, kernels, run, monkeypatch):
     # FLA's first configurations are as accurate as the rest, and tuning takes minutes.
     monkeypatch.setattr(triton.runtime.Autotuner, "prune_configs", lambda self, _: self.configs[:1])
@@ -57,6 +59,7 @@ def test_the_error_is_at_most_one_and_a_half_times_flas(rule, kernels, run, monk
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.peers
 def test_the_signatures_are_flas(rule, form):
     def parameters(function):
         return [

@@ -1,12 +1,15 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 from samebits.core.check import error_against
 from samebits.logprob import oracle
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "score_text.py"
 
 
+@pytest.mark.peers
 def test_a_real_model_is_scored_accurately_and_in_any_batch(capsys):
     example = runpy.run_path(str(EXAMPLE))
     saved = example["score_with_model"]()

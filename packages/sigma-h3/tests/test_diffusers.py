@@ -18,6 +18,8 @@ CONFIGS = {
 }
 DTYPE_PAIRS = list(product(FLOATS, FLOATS))
 
+pytestmark = pytest.mark.peers
+
 
 @pytest.fixture(scope="module")
 def upstream():

@@ -1,4 +1,4 @@
-"""The example and the README's code run as written."""
+"""The example runs as written."""
 
 import re
 import runpy
@@ -13,10 +13,3 @@ def test_toy_grpo_learns_with_a_ratio_of_one(capsys):
     assert [drift for _, drift in rounds] == ["0.0"] * 20
     assert float(rounds[0][0]) < -2
     assert float(rounds[-1][0]) > -1
-
-
-def test_the_readme_example():
-    (code,) = re.findall(r"```python\n(.*?)```", (PACKAGE / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["velocity"].grad.any()

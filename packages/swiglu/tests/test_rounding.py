@@ -84,6 +84,7 @@ def test_a_limit_that_is_never_reached_changes_nothing(rounding, backend, device
         ("step3p7", "Step3p7Experts", LATE_LIMIT),
     ],
 )
+@pytest.mark.peers
 def test_variants_match_the_models_in_transformers(model, experts, options):
     module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
     layer = SimpleNamespace(alpha=1.702, limit=7.0, act_fn=torch.nn.SiLU())

@@ -54,11 +54,17 @@ def _wrong_device(device: torch.device) -> str | None:
     return None
 
 
-def _missing_triton(device: torch.device) -> str | None:
+def why_no_triton() -> str | None:
     try:
         importlib.import_module("triton")
     except ImportError as error:
         return f"Triton doesn't import ({error}); install the version that your torch names"
+    return None
+
+
+def _missing_triton(device: torch.device) -> str | None:
+    if reason := why_no_triton():
+        return reason
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if device.type == "cuda" and not has_compiler:
         return "Triton needs a C compiler; install gcc or set CC"
@@ -67,6 +73,9 @@ def _missing_triton(device: torch.device) -> str | None:
 
 def _missing_extension(package: str, device: torch.device) -> str | None:
     if reason := why_no_extension(package):
+        return reason
+    parent = package.rpartition(".")[0]  # an operator in a subpackage also uses these kernels
+    if "." in parent and (reason := _missing_extension(parent, device)):
         return reason
     with torch.cuda.device(device):
         error = importlib.import_module(f"{package}._C").probe(device.index)

@@ -20,6 +20,8 @@ Call = TypeVar("Call", bound=tuple[Any, ...])
 Out = TypeVar("Out", bound=tuple[Any, ...])
 Traces = tuple[list[TraceRecord], ...]
 
+REFERENCE_DEVICES: tuple[str, ...] = ("cpu", "cuda")
+
 
 @dataclass(frozen=True)
 class Step(Generic[Call, Out]):
@@ -118,7 +120,7 @@ class Op(Generic[Call, Out]):
         out = self.step.allocate(call)
         fill, device = getattr(choice.module, self.step.name), choice.device
         if choice.backend == "reference":
-            _fill_by_reference(fill, call, out, device)
+            _fill_by_reference(fill, call, out, device, self.step.mutates)
         elif device.index is None or device.index == torch._C._cuda_getDevice():
             fill(call, out)
         else:
@@ -189,17 +191,18 @@ class _Eager(torch.autograd.Function):
 
 
 def _fill_by_reference(
-    fill: Callable[..., None], call: Any, out: Any, device: torch.device
+    fill: Callable[..., None], call: Any, out: Any, device: torch.device, mutates: tuple[str, ...]
 ) -> None:
-    if device.type in ("cpu", "cuda"):
+    if device.type in REFERENCE_DEVICES:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             fill(call, out)
         return
     # Other accelerators may lack float64 or correct rounding, so their host does the arithmetic.
     host = torch.device("cpu")
     host_call, host_out = _moved(call, host), _moved(out, host)
-    _fill_by_reference(fill, host_call, host_out, host)
-    for target, source in zip(out, host_out, strict=True):
+    _fill_by_reference(fill, host_call, host_out, host, mutates)
+    written = [(getattr(call, name), getattr(host_call, name)) for name in mutates]
+    for target, source in (*zip(out, host_out, strict=True), *written):
         if target is not None:
             target.detach().copy_(source)
 

@@ -55,7 +55,7 @@ def describe(operator: "Operator", backend: str, device: torch.device) -> Setup:
         core=metadata.version("samebits-core"),
         torch=str(torch.__version__),
         triton=installed_version("triton"),
-        build=_build_digest(operator.package),
+        build=_build_digest(".".join(operator.package.split(".")[:2])),
     )
 
 

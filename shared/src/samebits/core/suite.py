@@ -105,6 +105,7 @@ class Benchmark:
     peers: Mapping[str, Peer] = field(default_factory=dict)
     small: bool = False  # also runs on a CPU
     compiled: bool = True  # whether torch.compile of `eager` is a contender
+    times_eager: bool = True  # else it only checks the others' results
     tolerance: float = 2e-2  # between contenders, relative to a tensor's largest value
 
 

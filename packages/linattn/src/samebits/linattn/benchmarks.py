@@ -152,6 +152,7 @@ def _training(
         # FLA refuses its GDN backward on Hopper with Triton 3.4 to 3.7.0.
         peers={"FLA": Peer(partial(_fla_chunk, rule), has_backward=rule != "gdn")},
         small=width < 128,
+        times_eager=width < 128,  # its loop over the chunks only measures Python
         compiled=False,
     )
 

@@ -43,7 +43,8 @@ class Clock:
         return (time.perf_counter() - start) / repeats * 1e6
 
     def repeats_for(self, microseconds: float) -> int:
-        return max(2, round(_WALL_SAMPLE_SECONDS * 1e6 / microseconds))
+        fewest = 2 if microseconds < _LONGEST_LAUNCHES else 1
+        return max(fewest, round(_WALL_SAMPLE_SECONDS * 1e6 / microseconds))
 
     def peak_bytes(self, call: Callable[[], object]) -> int:
         """Beyond what was allocated before, so outputs and gradients count."""

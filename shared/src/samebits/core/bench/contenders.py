@@ -61,7 +61,7 @@ def checked_contenders(
         for name in backends
     ]
     if with_peers:
-        peers = {"eager": Peer(lambda: benchmark.eager)}
+        peers = {"eager": Peer(lambda: benchmark.eager)} if benchmark.times_eager else {}
         if workload.device.type == "cuda":
             if benchmark.compiled:
                 peers["compiled"] = Peer(partial(_compiled, benchmark.eager))

@@ -13,6 +13,7 @@ from samebits.core.bench.limit import bare_traffic
 from samebits.core.suite import Benchmark, Suite
 
 LIMIT = "memory limit"
+_SLOW_MICROSECONDS = 30_000  # such a call sits out two rounds in three
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,10 @@ def _measure(series: list[_Series], clock: Clock, rounds: int) -> None:
     for each in series:
         each.call()
     estimates = [clock.wall_time(each.call, 2) for each in series]
-    for _ in range(rounds):
+    for turn in range(rounds):
         for each, estimate in zip(series, estimates, strict=True):
+            if estimate > _SLOW_MICROSECONDS and turn % 3:
+                continue
             if clock.on_gpu:
                 each.gpu.append(clock.gpu_time(each.call, estimate))
             each.wall.append(clock.wall_time(each.call, clock.repeats_for(estimate)))

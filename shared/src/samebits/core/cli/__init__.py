@@ -10,8 +10,7 @@ from samebits.core.settings import BACKENDS
 from samebits.core.suite import installed_suites
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success and 1 on a failure. Bad arguments exit with 2."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("samebits", description="Inspect, check and time samebits.")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, module in (("info", info), ("check", check), ("bench", bench)):
@@ -28,6 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print JSON in place of a table")
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success and 1 on a failure. Bad arguments exit with 2."""
+    parser = build_parser()
     arguments = parser.parse_args(argv)
     arguments.backend = list(dict.fromkeys(arguments.backend))
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samebits.core import qualification
-from samebits.core.availability import why_no_extension, why_unavailable
+from samebits.core.availability import why_no_extension, why_no_triton, why_unavailable
 from samebits.core.cli import common
 from samebits.core.dispatch import Operator
 from samebits.core.errors import QualificationError
@@ -54,14 +54,21 @@ def _describe(
         "contract": operator.contract,
         "backend": backend,
         "unavailable": why_unavailable(operator.package, backend, device),
-        "not_built": why_no_extension(operator.package) if backend == "cuda" else None,
+        "not_installed": _why_not_installed(operator, backend),
         "qualified": setup in proofs,
         "fingerprint": proofs.get(setup),
     }
 
 
+def _why_not_installed(operator: Operator, backend: str) -> str | None:
+    """What would keep the backend from running even on a GPU."""
+    if backend == "cuda":
+        return why_no_extension(operator.package)
+    return why_no_triton() if backend == "triton" else None
+
+
 def _status(row: dict[str, Any]) -> str:
     if row["unavailable"]:
-        reasons = dict.fromkeys(filter(None, (row["unavailable"], row["not_built"])))
+        reasons = dict.fromkeys(filter(None, (row["unavailable"], row["not_installed"])))
         return "unavailable: " + "; ".join(reasons)
     return f"qualified, bits {row['fingerprint']}" if row["qualified"] else "ready, not qualified"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from samebits.core.numerics.reference import fma
 
@@ -67,8 +67,8 @@ def _sum_dots_in_order() -> None:
 
 def _sum_keeping_negative_zero(reduction: Any, x: Any) -> Any:
     data = x.handle.data
-    zero = np.array(-0.0).astype(data.dtype)  # NumPy would start from +0
-    total = np.sum(data, axis=reduction.axis, keepdims=reduction.keep_dims, initial=zero[()])
+    zero: Any = np.array(-0.0).astype(data.dtype)[()]  # NumPy would start from +0
+    total = np.sum(data, axis=reduction.axis, keepdims=reduction.keep_dims, initial=zero)
     return reduction.to_tensor(total, x.dtype)
 
 
@@ -109,7 +109,7 @@ def _allow_run_time_loop_bounds() -> None:
 
 
 def _wrap_launches() -> None:
-    launch, patch_language = InterpretedFunction.run, interpreter._patch_lang
+    launch, patch_language = GridExecutor.__call__, interpreter._patch_lang
     patched: dict[int, Any] = {}
 
     def patch_once(function: Any) -> Any:
@@ -126,7 +126,7 @@ def _wrap_launches() -> None:
         with np.errstate(all="ignore"):  # infinities and NaNs are ordinary values here
             return launch(self, *positional, **typed)
 
-    InterpretedFunction.run, interpreter._patch_lang = run, patch_once
+    GridExecutor.__call__, interpreter._patch_lang = run, patch_once
 
 
 def _typed(value: Any, annotation: Any) -> Any:

@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from samebits.core.dispatch import Choice, Operator
+from samebits.core.op import Step
 from samebits.core.triton import Kernel
 
 
@@ -51,5 +52,6 @@ def compiling_only(capability: int = 90) -> Iterator[dict[Any, Kernel]]:
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
         mock.patch.object(Kernel, "__call__", compile_variant),
         mock.patch.object(Operator, "choose", choose),
+        mock.patch.object(Step, "check_values", property(lambda _: None)),  # would read garbage
     ):
         yield variants

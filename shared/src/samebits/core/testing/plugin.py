@@ -12,15 +12,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from samebits.core import use_backend
+from samebits.core import op, use_backend
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--gpu", action="store_true", help="run the GPU suite in place of the CPU's")
+    parser.addoption("--sanitize", action="store_true", help="with --gpu: only the tests so marked")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "peers: imports a framework or another library's kernels")
     config.addinivalue_line(
         "markers", "sanitize: small and free of graphs, so run by compute-sanitizer"
     )
@@ -29,6 +31,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--gpu needs a GPU, and torch sees none")
     os.environ["TRITON_INTERPRET"] = "0" if on_gpu else "1"  # read when Triton is first imported
     os.environ.pop("SAMEBITS_BACKEND", None)
+    if config.getoption("sanitize"):  # the sanitizer would take minutes over torch's many launches
+        op.REFERENCE_DEVICES = ("cpu",)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     settings.register_profile(
@@ -36,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
         derandomize=True,
         deadline=None,
         database=None,
-        max_examples=25,
+        max_examples=5 if config.getoption("sanitize") else 25,
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("samebits")
@@ -44,13 +48,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     kernels = ["triton", "cuda"] if metafunc.config.getoption("gpu") else ["triton"]
-    for fixture, names in (("backend", ["reference", *kernels]), ("kernels", kernels)):
+    backends = kernels if metafunc.config.getoption("sanitize") else ["reference", *kernels]
+    for fixture, names in (("backend", backends), ("kernels", kernels)):
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, names, indirect=True)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     def wanted(item: pytest.Item) -> bool:
+        if config.getoption("sanitize") and not item.get_closest_marker("sanitize"):
+            return False
         if item.get_closest_marker("gpu"):
             return config.getoption("gpu")
         return not config.getoption("gpu") or "device" in getattr(item, "fixturenames", ())

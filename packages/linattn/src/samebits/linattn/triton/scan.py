@@ -90,9 +90,8 @@ def _tiling(
     if key_dim > 128:
         return 32, 8, 1
     rows = block_for(value_dim, most_rows)
-    roomy = device.type != "cuda" or (
-        torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _PIPELINE_BYTES
-    )
+    gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    roomy = gpu is None or gpu.shared_memory_per_block_optin >= _PIPELINE_BYTES
     return rows, max(4, rows // 16), 3 if roomy else 1
 
 

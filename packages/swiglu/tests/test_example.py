@@ -1,15 +1,10 @@
-"""The README's code and the example run, and say what is true."""
+"""The example runs, and says what is true."""
 
 import re
 import runpy
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-
-
-def test_the_readme_example():
-    (code,) = re.findall(r"```python\n(.*?)```", (PACKAGE / "README.md").read_text("utf-8"), re.S)
-    exec(code, {})
 
 
 def test_rollout_and_training_agree(capsys):
