@@ -7,6 +7,7 @@ import argparse
 import json
 
 import torch
+from release import changed_cases
 
 from samebits.core import use_backend
 from samebits.core.check import hashes_of
@@ -21,13 +22,11 @@ def write_golden(suite: Suite) -> None:
             case.name: hashes_of(case.evaluate(case.inputs_on(torch.device("cpu"))))
             for case in suite.cases
         }
-    contract = suite.operator.contract
-    if suite.golden.exists():
-        old = json.loads(suite.golden.read_text())
-        changed = [name for name, hashes in old["cases"].items() if cases.get(name) != hashes]
-        if changed and contract <= old["contract"]:
-            raise SystemExit(f"bits changed under contract {contract}: {', '.join(changed)}")
-    suite.golden.write_text(json.dumps({"contract": contract, "cases": cases}, indent=2) + "\n")
+    golden = {"contract": suite.operator.contract, "cases": cases}
+    old = json.loads(suite.golden.read_text()) if suite.golden.exists() else golden
+    if changed := changed_cases(old, golden):
+        raise SystemExit(f"bits changed under contract {golden['contract']}: {', '.join(changed)}")
+    suite.golden.write_text(json.dumps(golden, indent=2) + "\n")
 
 
 if __name__ == "__main__":

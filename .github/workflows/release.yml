@@ -1,0 +1,58 @@
+# A tag such as swiglu-v0.1.0 publishes that one package: see docs/releasing.md.
+name: release
+
+on:
+  push:
+    tags: ["*-v[0-9]*"]
+
+permissions:
+  contents: read
+
+jobs:
+  build:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # earlier golden hashes are compared
+      - uses: astral-sh/setup-uv@v6
+      - name: Build the sdist, and the wheels from it
+        run: |
+          name="${GITHUB_REF_NAME%-v*}"
+          if [ "$name" = core ]; then
+            uv build --out-dir dist shared
+          else
+            uv build --sdist --out-dir dist "packages/$name"
+            uvx cibuildwheel --output-dir dist dist/*.tar.gz
+          fi
+        env:
+          CIBW_BUILD: cp311-manylinux_x86_64 cp312-manylinux_x86_64 cp313-manylinux_x86_64
+          CIBW_MANYLINUX_X86_64_IMAGE: manylinux_2_28
+          # CUDA 12, which older drivers also run.
+          CIBW_BEFORE_ALL: >-
+            dnf install --assumeyes dnf-plugins-core &&
+            dnf config-manager --add-repo
+            https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo &&
+            dnf install --assumeyes cuda-nvcc-12-8 cuda-cudart-devel-12-8
+          CIBW_ENVIRONMENT: SAMEBITS_CUDA=on CUDACXX=/usr/local/cuda-12.8/bin/nvcc
+      - run: python3 tools/release.py "$GITHUB_REF_NAME" --wheels dist/*.whl
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist
+          path: |
+            dist/*.whl
+            dist/*.tar.gz
+
+  publish:
+    needs: build
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write # trusted publishing
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@release/v1

@@ -1,0 +1,117 @@
+"""Rewrites the tables of docs/benchmarks.md, and its chart, from `samebits bench --json`."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from samebits.core.bench.run import LIMIT
+
+DOCS = Path(__file__).parents[1] / "docs"
+MARK = "<!-- Below this line, tools/benchmark_page.py writes the page. -->"
+DIRECTIONS = ("forward", "with backward")
+NAMES = {LIMIT: "Limit", "cuda": "CUDA", "triton": "Triton"}
+HOST_BOUND_BELOW = 12  # microseconds of limit
+
+Benchmark = dict[str, Any]
+
+
+def timed(benchmark: Benchmark) -> dict[str, dict[str, Any]]:
+    return {e["contender"]: e["timings"] for e in benchmark["entries"] if e["timings"]}
+
+
+def is_host_bound(benchmark: Benchmark) -> bool:
+    return bool(timed(benchmark)[LIMIT]["forward"]["gpu_us"] < HOST_BOUND_BELOW)
+
+
+def number(value: float) -> str:
+    return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
+
+
+def table(
+    title: str, benchmarks: list[Benchmark], cell: Callable[[dict[str, Any]], str], limit: bool
+) -> Iterator[str]:
+    names = dict.fromkeys(name for b in benchmarks for name in timed(b) if limit or name != LIMIT)
+    if not benchmarks:
+        return
+    yield f"| {title} | " + " | ".join(NAMES.get(name, name) for name in names) + " |"
+    yield "|---" + "|--:" * len(names) + "|"
+    for benchmark in benchmarks:
+        timings = timed(benchmark)
+        cells = [cell(timings[name]) if name in timings else "" for name in names]
+        yield f"| {benchmark['case']} | " + " | ".join(cells) + " |"
+    yield ""
+
+
+def times(key: str) -> Callable[[dict[str, Any]], str]:
+    return lambda timings: " / ".join(number(timing[key]) for timing in timings.values())
+
+
+def peak(timings: dict[str, Any]) -> str:
+    return " / ".join(f"{timing['peak_bytes'] / 2**20:,.0f}" for timing in timings.values())
+
+
+def sections(benchmarks: list[Benchmark]) -> Iterator[str]:
+    for operator, group in groupby(benchmarks, lambda benchmark: benchmark["operator"]):
+        own = list(group)
+        yield from (f"## {operator}", "")
+        yield from table("GPU µs", own, times("gpu_us"), limit=True)
+        yield from table("Wall µs", [b for b in own if is_host_bound(b)], times("wall_us"), False)
+        yield from table("Peak MiB", [b for b in own if not is_host_bound(b)], peak, limit=False)
+
+
+def draw_chart(benchmarks: list[Benchmark], title: str, path: Path) -> None:
+    shown = [benchmark for benchmark in benchmarks if not is_host_bound(benchmark)]
+    plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "samebits"})
+    size = (9, 1.2 + 0.2 * len(shown))
+    figure, axes = plt.subplots(1, 2, sharex=True, sharey=True, figsize=size, layout="constrained")
+    styles = {"best peer": ("x", "#c0392b"), "Triton": ("s", "#e0a030"), "CUDA": ("o", "#1f5fa8")}
+    for axis, direction in zip(axes, DIRECTIONS, strict=True):
+        points: dict[str, list[tuple[float, int]]] = {label: [] for label in styles}
+        for row, benchmark in enumerate(shown):
+            found = {n: t[direction] for n, t in timed(benchmark).items() if direction in t}
+            ratios = {NAMES.get(n, n): 1 / t["share_of_limit"] for n, t in found.items()}
+            if peers := [ratio for name, ratio in ratios.items() if name not in NAMES.values()]:
+                ratios["best peer"] = min(peers)
+            for label in styles.keys() & ratios.keys():
+                points[label].append((ratios[label], row))
+        for label, (marker, colour) in styles.items():
+            area = 14 if label == "CUDA" else 30
+            axis.scatter(
+                *zip(*points[label], strict=True), area, colour, marker=marker, label=label
+            )
+        axis.axvline(1, color="black", linewidth=0.8)
+        axis.set(title=direction, xscale="log", xlabel="GPU time over the memory limit")
+        axis.set_xticks((1, 2, 5, 10, 20, 50), ("1", "2", "5", "10", "20", "50"))
+        axis.grid(color="#e6e6e6")
+        axis.set_axisbelow(True)
+    axes[0].set_yticks(range(len(shown)), [f"{b['operator']}: {b['case']}" for b in shown])
+    axes[0].set_ylim(len(shown) - 0.5, -0.5)
+    axes[1].legend(loc="upper right")
+    figure.suptitle(title)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main(reports: list[Path], docs: Path = DOCS) -> None:
+    documents = [json.loads(path.read_text()) for path in reports]
+    environment = documents[0]["environment"]
+    if any(not each["passed"] or each["environment"] != environment for each in documents):
+        raise SystemExit("reports must have passed, on one device with the same versions")
+    benchmarks = [benchmark for each in documents for benchmark in each["benchmarks"]]
+    title = "{device}, torch {torch}, Triton {triton}".format(**environment)
+    draw_chart(benchmarks, title, docs / "benchmarks.svg")
+    page = docs / "benchmarks.md"
+    prose = page.read_text("utf-8").partition(MARK)[0]
+    chart = "![GPU time over the memory limit, for each large case](benchmarks.svg)"
+    lines = [prose + MARK, "", f"Measured on: {title}.", "", chart, "", *sections(benchmarks)]
+    page.write_text("\n".join(lines), "utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", nargs="+", type=Path, help="JSON files from one card")
+    main(parser.parse_args().reports)

@@ -1,0 +1,113 @@
+"""Builds one package's sdist and wheel in dist/, and refuses a release that is unfit.
+
+Name the package, as `swiglu`, or its tag, as `swiglu-v0.1.0`.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Package:
+    root: Path  # of the repository
+    name: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root / ("shared" if self.name == "core" else f"packages/{self.name}")
+
+    @property
+    def version(self) -> str:
+        return tomllib.loads((self.folder / "pyproject.toml").read_text())["project"]["version"]
+
+    @property
+    def tag(self) -> str:
+        return f"{self.name}-v{self.version}"
+
+    def git(self, *arguments: str) -> str:
+        command = ["git", "-C", str(self.root), *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def faults_of_source(package: Package) -> Iterator[str]:
+    if package.git("status", "--porcelain"):
+        yield "the working tree has uncommitted changes"
+    if f"## {package.version}" not in (package.folder / "CHANGELOG.md").read_text().splitlines():
+        yield f"CHANGELOG.md has no section '## {package.version}'"
+    if package.git("tag", "--list", package.tag, "--no-contains", "HEAD"):
+        yield f"{package.tag} already names an earlier commit; raise the version"
+    if package.git("rev-parse", "--is-shallow-repository") == "true":
+        yield "the clone is shallow, so earlier golden hashes can't be compared"
+    for golden in package.folder.glob("src/**/golden.json"):
+        path, now = golden.relative_to(package.root).as_posix(), json.loads(golden.read_text())
+        for commit in package.git("log", "--format=%h", "--diff-filter=AM", "--", path).split():
+            if changed := changed_cases(json.loads(package.git("show", f"{commit}:{path}")), now):
+                yield (
+                    f"golden hashes differ from those of {commit} with no higher contract number: "
+                    + ", ".join(changed)
+                )
+                break
+
+
+def changed_cases(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Cases may be added. One may change or go only together with the contract's number."""
+    if new["contract"] > old["contract"]:
+        return []
+    return [name for name, hashes in old["cases"].items() if new["cases"].get(name) != hashes]
+
+
+def faults_of_wheel(package: Package, wheel: Path) -> Iterator[str]:
+    if not wheel.name.startswith(f"samebits_{package.name.replace('-', '_')}-{package.version}-"):
+        yield f"{wheel.name} isn't a wheel of {package.tag}"
+    with zipfile.ZipFile(wheel) as archive:
+        files = [Path(name) for name in archive.namelist()]
+    built = {file.parent for file in files if file.match("_C*.so")}
+    backends = [*package.folder.glob("src/**/cuda.py"), *package.folder.glob("src/**/cuda/")]
+    for backend in backends if package.name != "core" else ():
+        if (owner := backend.parent.relative_to(package.folder / "src")) not in built:
+            yield f"{wheel.name} has no CUDA extension in {owner}"
+
+
+def build(package: Package) -> list[Path]:
+    """The wheel is made from the sdist, which proves the sdist whole."""
+    target = package.root / "dist" / package.tag
+    shutil.rmtree(target, ignore_errors=True)
+    command = ["uv", "build", f"--out-dir={target}", str(package.folder)]
+    subprocess.run(command, check=True, env=os.environ | {"SAMEBITS_CUDA": "on"})
+    return list(target.glob("*.whl"))
+
+
+def main(arguments: list[str], root: Path = Path(__file__).parents[1]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("package")
+    parser.add_argument("--wheels", nargs="+", type=Path, help="check these, and build nothing")
+    options = parser.parse_args(arguments)
+    name, _, tagged = options.package.partition("-v")
+    package = Package(root, name)
+    if not (package.folder / "pyproject.toml").is_file():
+        parser.error(f"package must be core or a folder of packages/, got {name!r}")
+    faults = list(faults_of_source(package))
+    if tagged and tagged != package.version:
+        faults.append(f"the tag has version {tagged}, and pyproject.toml has {package.version}")
+    if not faults:
+        wheels = options.wheels or build(package)
+        faults = [fault for wheel in wheels for fault in faults_of_wheel(package, wheel)]
+    for fault in faults:
+        print(f"refused: {fault}", file=sys.stderr)
+    if not faults:
+        print(f"{package.tag} is fit. To publish: git tag {package.tag} && git push --tags")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,191 @@
+"""One random trial for each operator. Each asserts equal bits between two ways to the same result.
+
+Feature sizes that Triton compiles for come from short lists. Everything else is drawn freely.
+"""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits import adaln, linattn, logprob, sigma_h3, swiglu
+from samebits.core.arguments import FLOATS
+from samebits.core.suite import Inputs, tensors_of
+from samebits.core.testing import assert_same_bits
+from samebits.linattn import samples
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+class Draw(random.Random):
+    """Seeded choices and tensors, for one trial on one kernel backend."""
+
+    def __init__(self, seed: int, backend: str, device: torch.device) -> None:
+        super().__init__(seed)
+        self.backend, self.device = backend, device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def size(self, most: int) -> int:
+        """Small sizes are as likely as large ones, and half are rounded up to whole vectors."""
+        size = round((most if self.device.type == "cuda" else most**0.5) ** self.random())
+        return size + -size % self.choice((1, 8))
+
+    def cuts(self, length: int) -> list[tuple[int, int]]:
+        inner = [self.randint(0, length) for _ in range(self.randint(1, 4))]
+        return list(pairwise([0, *sorted(inner), length]))
+
+    def floats(self, dtype: torch.dtype, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator, device=self.device) * std).to(dtype)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self.generator, device=self.device)
+
+    def view(self, x: Any) -> Any:
+        """The same values at some offset and with gaps, among NaNs."""
+        if not (isinstance(x, Tensor) and x.is_floating_point()) or self.random() < 0.3:
+            return x
+        gaps = [self.choice((0, 1, 8)) for _ in x.shape]
+        room = x.new_full([size + gap for size, gap in zip(x.shape, gaps, strict=True)], torch.nan)
+        return room[tuple(slice(gap, None) for gap in gaps)].copy_(x)
+
+
+def _with_gradients(function: Callable[..., Any], inputs: Inputs, backend: str) -> Inputs:
+    """Each output is its own upstream gradient, so a sample's depends on that sample alone."""
+    floats = {name: x for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
+    leaves = {name: x.detach().requires_grad_() for name, x in floats.items()}
+    outputs = list(tensors_of(function(**inputs | leaves, backend=backend)))
+    used = [x for x in outputs if x.requires_grad]
+    upstream = [x.detach() for x in used]
+    grads = torch.autograd.grad(used, [*leaves.values()], upstream, materialize_grads=True)
+    named = {f"output {at}": x.detach() for at, x in enumerate(outputs)}
+    return named | dict(zip(leaves, grads, strict=True))
+
+
+def _assert_invariant(
+    draw: Draw,
+    function: Callable[..., Any],
+    batched: Inputs,
+    shared: Inputs | None = None,
+    portable: bool = True,
+) -> Inputs:
+    """Views against their copies, on the reference if portable; then some samples alone."""
+    inputs = batched | (shared or {})
+    results = _with_gradients(function, {n: draw.view(x) for n, x in inputs.items()}, draw.backend)
+    dense = _with_gradients(function, inputs, "reference" if portable else draw.backend)
+    assert_same_bits(results, dense, label="views")
+    count = len(next(iter(batched.values())))
+    start = draw.randrange(count)
+    rows = slice(start, draw.randint(start + 1, count))
+    part = _with_gradients(
+        function, inputs | {n: x[rows] for n, x in batched.items()}, draw.backend
+    )
+    for name in part.keys() - (shared or {}).keys():
+        assert_same_bits(part[name], results[name][rows], label=f"{name} of samples {rows}")
+    return results
+
+
+def logprob_trial(draw: Draw) -> None:
+    rows, width = draw.size(64), draw.size(100_000)
+    logits = draw.floats(draw.choice(FLOATS), rows, width, std=draw.choice((0.1, 3, 100)))
+    targets, temperature = draw.integers(width, rows), draw.choice((1.0, 0.7))
+    batched = {"logits": logits, "targets": targets}
+    whole = _assert_invariant(draw, logprob.token_stats, batched, {"temperature": temperature})
+    shard = partial(logprob.partial_stats, temperature=temperature, backend=draw.backend)
+    parts = [shard(logits[:, a:b], targets, vocab_offset=a) for a, b in draw.cuts(width)]
+    merged = tensors_of(draw.choice(parts).merge([part.message for part in parts]))
+    assert_same_bits(merged, [whole[f"output {at}"] for at in range(len(merged))], label="shards")
+
+
+def linear_logprob_trial(draw: Draw) -> None:
+    rows, width, depth = draw.size(600), draw.size(20_000), 8 * draw.size(64)
+    hidden = draw.floats(torch.bfloat16, rows, depth)
+    weight, targets = draw.floats(hidden.dtype, width, depth, std=0.1), draw.integers(width, rows)
+    batched = {"hidden": hidden, "targets": targets}
+    fused = _assert_invariant(draw, logprob.linear_logprob, batched, {"weight": weight}, False)
+    logits = logprob.project(hidden, weight, backend=draw.backend)
+    in_two_steps = logprob.selected_logprob(logits, targets, backend=draw.backend)
+    assert_same_bits(in_two_steps, fused["output 0"], label="project")
+
+
+def swiglu_trial(draw: Draw) -> None:
+    shape = (*(draw.size(24) for _ in range(draw.randint(1, 2))), draw.size(3000))
+    gate, up = draw.floats(draw.choice(FLOATS), 2, *shape, std=draw.choice((1, 30)))
+    if draw.random() < 0.5:
+        _assert_invariant(draw, swiglu.swiglu, {"gate": gate, "up": up})
+    else:
+        options = {"interleaved": draw.random() < 0.5}
+        _assert_invariant(
+            draw, swiglu.packed_swiglu, {"gate_up": gate.repeat_interleave(2, -1)}, options
+        )
+
+
+def adaln_trial(draw: Draw) -> None:
+    count, length = draw.randint(1, 3), draw.size(150)
+    width = draw.choice((100, 3072)) if draw.backend == "triton" else draw.size(8000)
+    dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
+    x, branch = draw.floats(dtype, 2, count, length, width)
+    gate, scale, shift = draw.floats(dtype, 3, count, width)
+    if draw.random() < 0.5:
+        inputs = {"residual": x, "branch": branch, "gate": gate, "scale": scale, "shift": shift}
+        _assert_invariant(draw, adaln.gated_residual_modulate, inputs)
+    else:
+        banks = draw.randint(1, 5)
+        tables = dict(zip(("scale", "shift"), draw.floats(dtype, 2, banks, width), strict=True))
+        options = {"grad_order": draw.choice(("tiled", "sequential"))}
+        batched = {"x": x, "index": draw.integers(banks, count, length)}
+        _assert_invariant(draw, adaln.modulate, batched, tables | options)
+
+
+def sigma_h3_trial(draw: Draw) -> None:
+    build = partial(sigma_h3.sigma_schedule, 2 + draw.size(200), draw.uniform(1, 16))
+    schedule = build(device=draw.device, backend=draw.backend)
+    assert_same_bits(schedule[:2], build(device="cpu", backend="reference")[:2], label="schedule")
+    count = draw.randint(1, 5)
+    x, velocity, noise = draw.floats(draw.choice(FLOATS), 3, count, draw.size(40), draw.size(500))
+    batched = {"sample": x, "velocity": velocity}
+    batched["index"] = draw.integers(schedule.num_model_evals, count)
+    if draw.random() < 0.5:
+        _assert_invariant(draw, partial(sigma_h3.step, schedule), batched)
+        return
+    sde_step = partial(sigma_h3.sde_step, schedule, kind="flow_grpo", noise_level=0.7)
+    rollout = sde_step(**batched, noise=noise, backend=draw.backend)
+    replay = _assert_invariant(draw, sde_step, batched | {"next_sample": rollout.next_sample})
+    assert_same_bits(replay["output 1"], rollout.logprob, label="replay")
+
+
+def linattn_trial(draw: Draw) -> None:
+    rule, count, length = draw.choice(list(samples.FUNCTIONS)), draw.randint(1, 3), draw.size(400)
+    dims, dtype = (128, 128), torch.bfloat16
+    if draw.backend == "cuda":
+        dims, dtype = draw.choice(((64, 64), dims)), draw.choice(HALVES)
+    heads = draw.choice(((1, 1), (1, 2), (2, 2)))
+    options = {"heads": heads, "dims": dims, "dtype": dtype, "seed": draw.randrange(2**20)}
+    inputs = samples.sample(rule, (count, length), **options)  # type: ignore[arg-type]
+    inputs = {name: x.to(draw.device) for name, x in inputs.items()}
+    function = samples.FUNCTIONS[rule]
+    trained = _assert_invariant(draw, function, inputs, portable=False)["output 0"]
+
+    cache: linattn.StateCache = samples.cache_for(rule, count, inputs, backend=draw.backend)
+    plans = [draw.cuts(length) for _ in range(count)]
+    for step in range(max(map(len, plans))):
+        slots = [slot for slot in draw.sample(range(count), count) if step < len(plans[slot])]
+        spans = [(slot, slice(*plans[slot][step])) for slot in slots]
+        packed = {name: torch.cat([x[span] for span in spans]) for name, x in inputs.items()}
+        offsets = [0, *accumulate(span.stop - span.start for _, span in spans)]
+        packed["cu_seqlens"] = torch.tensor(offsets, device=draw.device)
+        served = function(**packed, cache=cache, slots=slots).output
+        assert_same_bits(served, torch.cat([trained[span] for span in spans]), label="cache")
+
+
+TRIALS = {
+    "adaln": adaln_trial,
+    "linattn": linattn_trial,
+    "linear-logprob": linear_logprob_trial,
+    "logprob": logprob_trial,
+    "sigma-h3": sigma_h3_trial,
+    "swiglu": swiglu_trial,
+}

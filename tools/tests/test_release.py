@@ -1,0 +1,77 @@
+"""Releases of a small package, in a repository of its own."""
+
+import json
+import subprocess
+import zipfile
+
+import pytest
+import release
+
+
+class Repository:
+    def __init__(self, root):
+        self.root, self.folder = root / "repository", root / "repository/packages/my-op"
+        (self.folder / "src/samebits/my_op").mkdir(parents=True)
+        (self.folder / "src/samebits/my_op/cuda.py").touch()
+        self.git("init")
+        self.commit()
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        subprocess.run(["git", *identity, *arguments], cwd=self.root, check=True)
+
+    def commit(self, version="0.1.0", noted="0.1.0", contract=1, **cases):
+        golden = {"contract": contract, "cases": cases or {"first": "aa"}}
+        (self.folder / "src/samebits/my_op/golden.json").write_text(json.dumps(golden))
+        (self.folder / "pyproject.toml").write_text(f'[project]\nversion = "{version}"\n')
+        (self.folder / "CHANGELOG.md").write_text(f"# my-op\n\n## {noted}\n")
+        self.git("add", ".")
+        self.git("commit", "--allow-empty", "--no-gpg-sign", "--message=change")
+
+    def release(self, name="my-op", version="0.1.0", file="_C.cpython-312.so"):
+        wheel = self.root.parent / f"samebits_my_op-{version}-cp312-cp312-linux_x86_64.whl"
+        with zipfile.ZipFile(wheel, "w") as archive:
+            archive.writestr(f"samebits/my_op/{file}", "")
+        return release.main([name, "--wheels", str(wheel)], self.root)
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path)
+
+
+def test_new_cases_and_a_new_contract_are_fit(repository, capsys):
+    repository.commit(first="aa", second="bb")
+    assert repository.release() == 0
+    repository.git("tag", "my-op-v0.1.0")
+    assert repository.release("my-op-v0.1.0") == 0
+    repository.commit("0.2.0", "0.2.0", contract=2, first="cc")
+    assert repository.release(version="0.2.0") == 0
+    assert "git tag my-op-v0.2.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("commit", "options", "reason"),
+    [
+        ({}, {"file": "cuda.py"}, "no CUDA extension in samebits/my_op"),
+        ({}, {"version": "0.0.9"}, "isn't a wheel of my-op-v0.1.0"),
+        ({}, {"name": "my-op-v0.2.0"}, "the tag has version 0.2.0"),
+        ({"first": "ab"}, {}, "no higher contract number: first"),
+        ({"renamed": "aa"}, {}, "no higher contract number: first"),
+        ({"version": "0.1.1"}, {}, "no section '## 0.1.1'"),
+    ],
+)
+def test_an_unfit_release_is_refused(repository, commit, options, reason, capsys):
+    repository.commit(**commit)
+    assert repository.release(**options) == 1
+    assert reason in capsys.readouterr().err
+
+
+def test_a_used_version_and_uncommitted_changes_are_refused(repository, capsys):
+    repository.git("tag", "my-op-v0.1.0")
+    repository.commit()
+    (repository.folder / "new.py").touch()
+    assert repository.release() == 1
+    errors = capsys.readouterr().err
+    assert "raise the version" in errors
+    assert "uncommitted" in errors
