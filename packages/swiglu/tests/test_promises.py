@@ -1,34 +1,6 @@
 """Golden bits, and the hard cases that every operator shares."""
 
-import pytest
-
-from samebits.core.check import check_suite
-from samebits.core.testing import promises
+from samebits.core.testing.suite_tests import promise_tests
 from samebits.swiglu.cases import SUITE
 
-SAMPLES = [SUITE.case(name) for name in ("swiglu bf16", "gpt-oss fp32", "silu fp16 unrounded")]
-
-
-def named(value):
-    return getattr(value, "name", None) or value.__name__
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize("case", SUITE.cases, ids=named)
-def test_case_is_accurate_invariant_and_golden(case, backend, device):
-    report = check_suite(SUITE, backend, device, [case])
-    assert [finding for finding in report.findings if not finding.passed] == []
-    assert report.ran == [backend]
-
-
-@pytest.mark.parametrize("case", SAMPLES, ids=named)
-@pytest.mark.parametrize("promise", promises.ON_ANY_DEVICE + promises.UNDER_COMPILERS, ids=named)
-def test_promise(promise, case, backend, device):
-    promise(case, device)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", SAMPLES, ids=named)
-@pytest.mark.parametrize("promise", promises.ON_A_GPU, ids=named)
-def test_promise_on_a_gpu(promise, case, backend, device):
-    promise(case, device)
+TestPromises = promise_tests(SUITE, "swiglu bf16", "gpt-oss fp32", "silu fp16 unrounded")

@@ -33,7 +33,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 def check_number(name: str, value: Any, low: float, high: float) -> float:
     """Returns `value` as a float. The bounds are included, and NaN is refused."""
     if type(value) is not float:
-        if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
+        if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
         value = float(value)
     if not low <= value <= high:

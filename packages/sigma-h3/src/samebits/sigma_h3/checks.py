@@ -53,7 +53,7 @@ def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
     check_tensor("timestep", timestep, (timestep.dtype,), sample.device)
     shape = tuple(timestep.shape)
     sizes = zip(shape, sample.shape, strict=False)
-    if len(shape) > sample.ndim or any(have != 1 and have != want for have, want in sizes):
+    if len(shape) > sample.ndim or [have for have, want in sizes if have != 1 and have != want]:
         raise ValueError(
             f"timestep must match the leading dimensions of sample {list(sample.shape)}, where any "
             f"size may be 1; got {list(shape)}"
@@ -64,7 +64,7 @@ def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
 
 
 def checked_noise_level(noise_level: Any) -> float:
-    if not isinstance(noise_level, bool | Tensor) and noise_level == 0:
+    if not isinstance(noise_level, (bool, Tensor)) and noise_level == 0:
         raise ValueError("noise_level is 0, and a step with no noise has no log-prob: use `step`")
     return check_number("noise_level", noise_level, _MIN_NOISE_LEVEL, _MAX_NOISE_LEVEL)
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from samebits.core.suite import Benchmark, Inputs, Peer, Traffic
 from samebits.swiglu import oracle, packed_swiglu, silu, swiglu
@@ -20,6 +21,13 @@ _PACKED: dict[str, dict[str, Any]] = {
 
 def _inputs(names: tuple[str, ...], rows: int, width: int, device: torch.device) -> Inputs:
     return {name: torch.randn(rows, width, dtype=torch.bfloat16, device=device) for name in names}
+
+
+def _eager_gpt_oss(gate_up: Tensor) -> Tensor:
+    """With plain clamps, which are faster than the oracle's."""
+    limit = GPT_OSS["limit"]
+    gate, up = gate_up[..., ::2].clamp(max=limit), gate_up[..., 1::2].clamp(-limit, limit)
+    return oracle.swiglu(gate, up, **GPT_OSS | {"limit": None})
 
 
 def _liger() -> Callable[..., Any]:
@@ -51,6 +59,7 @@ def _benchmark(kind: str, rows: int, width: int = 12288) -> Benchmark:
     elif kind in _PACKED:
         run = partial(packed_swiglu, **_PACKED[kind])
         eager = partial(oracle.packed_swiglu, **_PACKED[kind])
+        eager = _eager_gpt_oss if kind == "gpt-oss" else eager
         names, input_width = ("gate_up",), 2 * width
         if kind == "halves":
             peers = {"Liger": Peer(_liger_halves)}

@@ -185,7 +185,7 @@ class _Module(torch.nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         result = self.run(**inputs)
-        if isinstance(result, Tensor | tuple):
+        if isinstance(result, (Tensor, tuple)):  # torch 2.9 can't trace a union
             return result
         return tuple(getattr(result, field.name) for field in dataclasses.fields(result))
 
