@@ -52,8 +52,8 @@ def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
         timestep = timestep.float().to(sample.device, non_blocking=sample.is_cuda)
     check_tensor("timestep", timestep, (timestep.dtype,), sample.device)
     shape = tuple(timestep.shape)
-    sizes = zip(shape, sample.shape, strict=False)
-    if len(shape) > sample.ndim or [have for have, want in sizes if have != 1 and have != want]:
+    sizes = zip(shape[: sample.ndim], sample.shape[: len(shape)], strict=True)
+    if len(shape) > sample.ndim or any(have != 1 and have != want for have, want in sizes):
         raise ValueError(
             f"timestep must match the leading dimensions of sample {list(sample.shape)}, where any "
             f"size may be 1; got {list(shape)}"
