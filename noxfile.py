@@ -155,8 +155,8 @@ class Outside:
     def __init__(self, session: nox.Session, python: str, nvcc: bool = True) -> None:
         self.session, self.folder = session, Path(tempfile.mkdtemp(prefix="samebits-"))
         self.environment: dict[str, str | None] = {"VIRTUAL_ENV": str(self.folder / "venv")}
-        if not nvcc:  # CMake also looks beyond PATH, so the build is told to look nowhere
-            self.environment["CMAKE_ARGS"] = "-DCMAKE_CUDA_COMPILER=NOTFOUND"
+        if not nvcc:  # CMake also looks beyond PATH, so it is sent to a place that has none
+            self.environment["CUDACXX"] = str(self.folder / "nvcc")
             self.environment["SAMEBITS_CUDA"] = "auto"
         self.uv("venv", f"--python={python}", "venv")
 

@@ -71,7 +71,9 @@ struct Run {
     grad = rows(table == kGate ? call.grad_gate_copy : call.grad_y);
     if (table == kScale || table == kWeight) {
       input = rows(call.x);
-      factor = table == kWeight ? rows(call.tables.scale) : Strided{row_of(call.tables.weight, {})};
+      // The 0 is spelled out: nvcc 13.0 leaves an omitted field undefined in a conditional.
+      factor =
+          table == kWeight ? rows(call.tables.scale) : Strided{row_of(call.tables.weight, {}), 0};
     } else if (table == kGate && call.branch.data) {
       grad = {row_of(call.grad_x, token), call.grad_x.stride}, input = rows(call.branch);
     }
