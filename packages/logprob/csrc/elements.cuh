@@ -25,22 +25,26 @@ template <bool Capped>
 struct SoftCap {
   float cap, inverse;
 
-  __device__ explicit SoftCap(float cap) : cap(cap), inverse(Capped ? 1.0f / cap : 0.0f) {}
+  __host__ __device__ explicit SoftCap(float cap) : cap(cap), inverse(Capped ? 1.0f / cap : 0.0f) {}
+
+  __device__ __forceinline__ bool is_small(float x) const { return fabsf(x * inverse) < 1.0f; }
+
+  __device__ __forceinline__ float of_small(float x) const {
+    const float a = x * inverse, square = a * a;
+    float series = fmaf(square, -0x1.77ca4cp-12f, 0x1.2d9f4ep-9f);
+    series = fmaf(series, square, -0x1.045fdp-7f);
+    series = fmaf(series, square, 0x1.6009a2p-6f);
+    series = fmaf(series, square, -0x1.b9623ap-5f);
+    series = fmaf(series, square, 0x1.110be4p-3f);
+    series = fmaf(series, square, -0x1.55553cp-2f);
+    return fmaf(x * square, series, x);
+  }
 
   __device__ __forceinline__ float operator()(float x) const {
     if constexpr (!Capped) return x;
-    const float a = x * inverse, square = a * a;
-    if (fabsf(a) < 1.0f) {
-      float series = fmaf(square, -0x1.77ca4cp-12f, 0x1.2d9f4ep-9f);
-      series = fmaf(series, square, -0x1.045fdp-7f);
-      series = fmaf(series, square, 0x1.6009a2p-6f);
-      series = fmaf(series, square, -0x1.b9623ap-5f);
-      series = fmaf(series, square, 0x1.110be4p-3f);
-      series = fmaf(series, square, -0x1.55553cp-2f);
-      return fmaf(x * square, series, x);
-    }
+    if (is_small(x)) return of_small(x);
     if (!(x > -CUDART_INF_F)) return x;
-    const float growth = exp2_bounded(fminf(fabsf(a) * float(2 * kLog2e), 64.0f));
+    const float growth = exp2_bounded(fminf(fabsf(x * inverse) * float(2 * kLog2e), 64.0f));
     return copysignf(cap - 2.0f * cap / (growth + 1.0f), x);
   }
 

@@ -45,7 +45,6 @@ def results_of(inputs, device, run=None):
     return case.evaluate(case.inputs_on(device), run)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(
     "case",
     [
@@ -102,18 +101,19 @@ def exact_calls(draw, most_rows):
     return inputs
 
 
-@pytest.mark.sanitize
-@settings(max_examples=12)
-@given(data=st.data())
-def test_any_call_has_the_bits_of_its_logits(data, kernels, device):
-    inputs = data.draw(exact_calls(most_rows=2 if device.type == "cpu" else 400))
-    results = results_of(inputs, device)
-    assert_same_bits(results, results_of(inputs, device, partial(through_logits, token_stats)))
-    with use_backend("reference"):
-        expected = results_of(inputs, device)
-    assert_same_bits(results.outputs, expected.outputs)
-    for grad, wanted in zip(results.grads, expected.grads, strict=True):
-        assert error_against(grad, wanted, "relative") <= 2**-7
+def test_any_call_has_the_bits_of_its_logits(kernels, device):
+    @settings(max_examples=40 if kernels == "cuda" else 5)  # Triton compiles for each new option
+    @given(inputs=exact_calls(most_rows=2 if device.type == "cpu" else 400))
+    def check(inputs):
+        results = results_of(inputs, device)
+        assert_same_bits(results, results_of(inputs, device, partial(through_logits, token_stats)))
+        with use_backend("reference"):
+            expected = results_of(inputs, device)
+        assert_same_bits(results.outputs, expected.outputs)
+        for grad, wanted in zip(results.grads, expected.grads, strict=True):
+            assert error_against(grad, wanted, "relative") <= 2**-7
+
+    check()
 
 
 def test_no_bit_depends_on_the_workspace(backend, device, monkeypatch):
@@ -228,6 +228,16 @@ def test_shards_of_the_weight(backend, device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
+def test_a_cluster_gives_each_row_its_own_bits(kernels, device):
+    """Two blocks with a part-filled tile each way, and more steps of k than there are stages."""
+    inputs = head_inputs((140,), 328, 300, BF16, 1)
+    last = {name: x if name == "weight" else x[-1:].clone() for name, x in inputs.items()}
+    whole, alone = (results_of(each, device, linear_logprob) for each in (inputs, last))
+    assert_same_bits(whole.outputs[0][-1:], alone.outputs[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
 @pytest.mark.parametrize("name", ["targets", "allowed"])
 def test_an_unvalidated_bad_id_makes_its_row_nan(name, backend, device):
     inputs = ONE_SMALL_CALL.inputs_on(device)
@@ -275,7 +285,9 @@ def test_a_row_is_the_same_alone_and_among_8192(kernels, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "depth", "width"), [(300, 4096, 20011), (4500, 200, 9000)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"), [(300, 4096, 20011), (4500, 200, 9000), (200, 256, 151936)]
+)
 def test_real_sizes_against_float64(rows, depth, width, kernels, device, monkeypatch):
     monkeypatch.setattr(chunks, "WORKSPACE_BYTES", 2**23)
     inputs = real_inputs(rows, device, depth, width)

@@ -1,8 +1,13 @@
 """Bad input to the head gets an error that names the argument and the cause."""
 
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from samebits.core.availability import why_unavailable
 from samebits.logprob import linear_logprob, linear_token_stats, project
 from samebits.logprob.linear.calls import LINEAR
 
@@ -57,3 +62,15 @@ def test_a_skipped_row_may_allow_anything():
 
 def test_the_head_is_qualified_with_its_distribution():
     assert (LINEAR.package, LINEAR.distribution) == ("samebits.logprob.linear", "samebits-logprob")
+
+
+@pytest.mark.parametrize("refusing", [None, "samebits.logprob", LINEAR.package])
+def test_cuda_needs_both_extensions_to_serve_the_gpu(refusing, monkeypatch):
+    for package in ("samebits.logprob", LINEAR.package):
+        error = "no kernel image" if package == refusing else ""
+        extension = SimpleNamespace(probe=lambda index, error=error: error)
+        monkeypatch.setitem(sys.modules, f"{package}._C", extension)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: ExitStack())
+    why = why_unavailable(LINEAR.package, "cuda", torch.device("cuda:0"))
+    assert why is None if refusing is None else "no kernel image" in why

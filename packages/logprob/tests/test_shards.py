@@ -47,7 +47,6 @@ def cut_calls(draw):
     return inputs, cuts
 
 
-@pytest.mark.sanitize
 @settings(max_examples=15)
 @given(call=cut_calls())
 def test_any_cuts_give_the_unsharded_bits(call, backend, device):
@@ -79,6 +78,7 @@ def test_a_message_is_the_same_from_every_backend(name, kernels, device):
     assert_same_bits(partial_stats(**inputs, vocab_offset=5).message, expected)
 
 
+@pytest.mark.sanitize
 def test_backward_may_overwrite_a_shard(backend, device):
     logits = LOGITS.to(device).requires_grad_()
     (expected,) = torch.autograd.grad(selected_logprob(logits, TARGETS.to(device)).sum(), logits)

@@ -2,7 +2,7 @@
 #include "linear.h"
 
 SAMEBITS_STRUCT(Matrix, Address, samebits::Dtype, int64_t, int64_t, int64_t);
-SAMEBITS_STRUCT(Plan, int, int, int, int, int);
+SAMEBITS_STRUCT(Plan, int, int, int, int);
 SAMEBITS_STRUCT(Projection, Matrix, Matrix, Address, float);
 SAMEBITS_STRUCT(Allowed, Address, int64_t, int64_t, Address, int);
 

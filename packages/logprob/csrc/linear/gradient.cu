@@ -6,9 +6,8 @@ namespace samebits::logprob {
 namespace {
 
 template <typename T>
-struct StoreGradient : PlainEpilogue {
+struct StoreGradient : LogitsEpilogue {
   static constexpr int kRun = kPerVector<T>;
-  LogitMaker logits;
   Targets targets;
   int first_id;
   const RowState* states;
@@ -67,10 +66,9 @@ struct StoreGradient : PlainEpilogue {
     for (int i = 0; i < kRun; ++i) {
       grad[i] = state.coefficients.gradient(log_probability(z[i], state.row), grad[i]);
     }
-    if (logits.cap != 0.0f) {
-      const SoftCap<true> cap(logits.cap);
+    if (logits.capped) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) grad[i] = cap.backward(grad[i], z[i]);
+      for (int i = 0; i < kRun; ++i) grad[i] = logits.cap.backward(grad[i], z[i]);
     }
     const bool live = state.row.inverse_temperature != 0.0f;
     if (!live || logits.allowed_bits != nullptr) {
@@ -88,12 +86,11 @@ void logits_gradient(const Projection& projection, const Allowed& allowed, float
                      const Targets& targets, int first_id, const RowState* states,
                      const Upstream& upstream, const Matrix& grad, const Plan& plan,
                      Stream stream) {
-  const LogitMaker maker{projection.bias, projection.scale, int(projection.weight.rows), cap,
-                         allowed.bits,    allowed.words};
+  const LogitMaker maker(projection, cap, allowed);
   mark_allowed(allowed, projection.hidden.rows, 0, stream);
   with_operand_type(projection.hidden.dtype, [&](auto element) {
     using T = decltype(element);
-    const StoreGradient<T> epilogue{{}, maker, targets, first_id, states, upstream, grad};
+    const StoreGradient<T> epilogue{{{}, maker}, targets, first_id, states, upstream, grad};
     launch_product<T, Depth::kAlongRows, Depth::kAlongRows>(projection.hidden, projection.weight,
                                                             epilogue, plan, stream);
   });

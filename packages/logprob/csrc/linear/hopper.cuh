@@ -62,9 +62,6 @@ struct Barrier {
 
   __device__ __forceinline__ void wait(int parity) const {
     int done;
-#ifdef SAMEBITS_BOUNDED
-    int tries = 0;
-#endif
     do {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
@@ -72,9 +69,6 @@ struct Barrier {
           : "=r"(done)
           : "r"(address), "r"(parity)
           : "memory");
-#ifdef SAMEBITS_BOUNDED
-      if (!done && ++tries > 1 << 20) __trap();
-#endif
     } while (!done);
   }
 };

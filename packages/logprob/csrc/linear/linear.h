@@ -14,7 +14,7 @@ struct Matrix {
 
 // How a product's tiles are dealt to blocks: see cuda.py. No bit depends on it.
 struct Plan {
-  int clusters, cluster_size, splits, band, tune;
+  int clusters, cluster_size, splits, band;
 };
 
 // The logits `(hidden weight^T + bias) * scale`.

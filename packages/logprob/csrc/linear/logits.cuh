@@ -10,15 +10,27 @@ namespace samebits::logprob {
 void mark_allowed(const Allowed& allowed, int64_t rows, int skew, Stream stream);
 
 struct LogitMaker {
-  const float* bias = nullptr;
-  float scale = 1.0f;
-  int width = 0;
-  float cap = 0.0f;
-  const uint32_t* allowed_bits = nullptr;
-  int words = 0, skew = 0;
+  const float* bias;
+  float scale;
+  int width;
+  bool capped;
+  SoftCap<true> cap;
+  const uint32_t* allowed_bits;
+  int words, skew;
+
+  explicit LogitMaker(const Projection& projection = {{}, {}, nullptr, 1.0f}, float cap = 0.0f,
+                      const Allowed& allowed = {}, int skew = 0)
+      : bias(projection.bias),
+        scale(projection.scale),
+        width(int(projection.weight.rows)),
+        capped(cap != 0.0f),
+        cap(capped ? cap : 1.0f),
+        allowed_bits(allowed.bits),
+        words(allowed.words),
+        skew(skew) {}
 
   __device__ __forceinline__ bool are_the_sums() const {
-    return bias == nullptr && scale == 1.0f && cap == 0.0f && allowed_bits == nullptr;
+    return bias == nullptr && scale == 1.0f && !capped && allowed_bits == nullptr;
   }
 
   // One bit a column, from `column` to the end of its word.
@@ -29,10 +41,15 @@ struct LogitMaker {
 
   template <int N>
   __device__ __forceinline__ void project(float (&z)[N], int column) const {
-    if (bias != nullptr) {
+    if (bias != nullptr && column >= 0 && column + N <= width && is_aligned(bias + column)) {
+      Packed<float, N> packed;
+      packed.load(bias + column);
+#pragma unroll
+      for (int i = 0; i < N; ++i) z[i] += __uint_as_float(packed.words[i]);
+    } else if (bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (static_cast<unsigned>(column + i) < width) z[i] += __ldg(bias + column + i);
+        if (static_cast<unsigned>(column + i) < width) z[i] += bias[column + i];
       }
     }
     if (scale != 1.0f) {
@@ -45,15 +62,47 @@ struct LogitMaker {
   template <int N>
   __device__ __forceinline__ void finish(float (&z)[N], int row, int column) const {
     project(z, column);
+    if (capped) apply_cap(z);
     if (allowed_bits != nullptr) {
       const uint32_t allowed = allowed_from(row, column);
 #pragma unroll
       for (int i = 0; i < N; ++i) z[i] = allowed >> i & 1 ? z[i] : -CUDART_INF_F;
     }
-    if (cap != 0.0f) {
-      const SoftCap<true> capped(cap);
+  }
+
+  // Most runs lie wholly below the cap, and then need no branch for each logit.
+  template <int N>
+  __device__ __forceinline__ void apply_cap(float (&z)[N]) const {
+    bool small = true;
 #pragma unroll
-      for (float& value : z) value = capped(value);
+    for (float value : z) small &= cap.is_small(value);
+    if (__all_sync(__activemask(), small)) {
+#pragma unroll
+      for (float& value : z) value = cap.of_small(value);
+    } else {
+#pragma unroll
+      for (float& value : z) value = cap(value);
+    }
+  }
+};
+
+struct LogitsEpilogue : PlainEpilogue {
+  LogitMaker logits;
+
+  // Fetches the tile's bias and allowed bits while its product runs.
+  __device__ __forceinline__ void prepare(float (&)[kSums], int warp_row, int rows,
+                                          int tile) const {
+    const auto prefetch = [](const void* at) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+    };
+    if (logits.bias != nullptr) {
+      const int column = tile + threadIdx.x % kWarp * (kTileColumns / kWarp);
+      prefetch(logits.bias + min(max(column, 0), logits.width - 1));
+    }
+    if (logits.allowed_bits != nullptr) {
+      const int64_t row = min(warp_row + Slab::own_row(), rows - 1);
+      const int word = (tile + logits.skew + Slab::half() * (kTileColumns - 1)) / 32;
+      prefetch(logits.allowed_bits + row * logits.words + min(word, logits.words - 1));
     }
   }
 };

@@ -6,9 +6,8 @@ namespace {
 
 // Stores `logits.project` of the sums, which for a gradient is the sums themselves.
 template <typename Out>
-struct StoreSums : PlainEpilogue {
+struct StoreSums : LogitsEpilogue {
   static constexpr int kRun = kPerVector<Out>;
-  LogitMaker logits;
   Matrix out;
 
   __device__ __forceinline__ void take(State, const Slab& slab) const {
@@ -29,12 +28,13 @@ struct StoreSums : PlainEpilogue {
 struct ResumeSums : StoreSums<float> {
   bool resumes;
 
-  __device__ __forceinline__ void resume(float (&sums)[kSums], int warp_row, int tile) const {
+  __device__ __forceinline__ void prepare(float (&sums)[kSums], int warp_row, int rows,
+                                          int tile) const {
     if (!resumes) return;
     const int lane = threadIdx.x % kWarp, first = tile + lane % 4 * 2;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int64_t row = min(int64_t{warp_row + 8 * h + lane / 4}, out.rows - 1);
+      const int64_t row = min(warp_row + 8 * h + lane / 4, rows - 1);
       const float* source = static_cast<const float*>(out.data) + row * out.stride + first;
 #pragma unroll
       for (int j = 0; j < kTileColumns / 8; ++j) {
@@ -65,10 +65,10 @@ void mark_allowed(const Allowed& allowed, int64_t rows, int skew, Stream stream)
 }
 
 void project(const Projection& projection, const Matrix& logits, const Plan& plan, Stream stream) {
-  const LogitMaker maker{projection.bias, projection.scale, int(projection.weight.rows)};
+  const LogitMaker maker(projection);
   with_operand_type(projection.hidden.dtype, [&](auto element) {
     launch_product<decltype(element), Depth::kAlongRows, Depth::kAlongRows>(
-        projection.hidden, projection.weight, StoreSums<float>{{}, maker, logits}, plan, stream);
+        projection.hidden, projection.weight, StoreSums<float>{{{}, maker}, logits}, plan, stream);
   });
 }
 
@@ -78,11 +78,12 @@ void multiply(const Matrix& a, bool transposed, const Matrix& b, const Matrix& o
   with_operand_type(a.dtype, [&](auto element) {
     using T = decltype(element);
     if (out.dtype == Dtype::kFloat32) {
-      const ResumeSums epilogue{{{}, {}, out}, resume};
+      const ResumeSums epilogue{{{{}, LogitMaker()}, out}, resume};
       transposed ? launch_product<T, kAcross, kAcross>(a, b, epilogue, plan, stream)
                  : launch_product<T, kAlong, kAcross>(a, b, epilogue, plan, stream);
     } else if (transposed && !resume && out.dtype == a.dtype) {
-      launch_product<T, kAcross, kAcross>(a, b, StoreSums<T>{{}, {}, out}, plan, stream);
+      launch_product<T, kAcross, kAcross>(a, b, StoreSums<T>{{{}, LogitMaker()}, out}, plan,
+                                          stream);
     } else {
       throw std::invalid_argument("samebits: only a fresh, transposed product may be narrow");
     }

@@ -107,8 +107,6 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kSums], int warpgrou
   const bool releases = lane < schedule.plan.cluster_size;
   int step = 0;
   pin(sums);
-  const int lag = schedule.plan.tune & 7;                       // TUNE
-  if (lag && warpgroup == 1) asm volatile("bar.sync 1, 256;");  // TUNE
 #pragma unroll 1
   do {  // a loop that might not run would make ptxas serialise the wgmmas
     ring.full().wait(ring.parity());
@@ -119,7 +117,6 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kSums], int warpgrou
                      describe<B>(ring.b(), i));
     }
     end_wgmmas();
-    if (warpgroup == 0 && step + 1 == lag) asm volatile("bar.arrive 1, 256;");  // TUNE
     if (step > 0 && releases) ring.previous().empty().arrive_in(lane);
     ++ring.count;
   } while (++step < schedule.steps);
@@ -128,13 +125,13 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kSums], int warpgrou
 }
 
 // An epilogue has these members. Two neighbouring threads share each row.
-//   resume(sums, row, column)  may load a warp's accumulators, which otherwise start from 0
-//   begin(row)                 returns the thread's State for a job
-//   take(state, slab)          consumes the thread's half of its row of a slab
+//   prepare(sums, warp_row, rows, tile)  may prefetch, or load the accumulators, which are 0
+//   begin(row)                           returns the thread's State for a job
+//   take(state, slab)                    consumes the thread's half of its row of a slab
 //   end(state, row, split)
 struct PlainEpilogue {
   struct State {};
-  __device__ void resume(float (&)[kSums], int, int) const {}
+  __device__ void prepare(float (&)[kSums], int, int, int) const {}
   __device__ State begin(int) const { return {}; }
   template <typename AnyState>
   __device__ void end(AnyState&, int, int) const {}
@@ -149,10 +146,9 @@ __device__ __forceinline__ void compute(const Schedule& schedule, const Epilogue
     auto state = epilogue.begin(min(slab.row, schedule.rows - 1));
     schedule.for_each_tile(job, [&](int tile) {
       float sums[kSums] = {};
-      epilogue.resume(sums, warp_row, tile);
+      epilogue.prepare(sums, warp_row, schedule.rows, tile);
       multiply_tile<T, A, B>(sums, warp / 4, schedule, ring);
       if (warp_row >= schedule.rows) return;
-      if (schedule.plan.tune & 8) return;  // TUNE
       slab.put<0>(sums);  // outside the loop, so that the epilogue may have these registers
 #pragma unroll 1
       for (int index = 0; index < kTileColumns / kSlabColumns; ++index) {

@@ -52,7 +52,13 @@ struct Slab {
     }
   }
 
-  __device__ __forceinline__ float4& unit(unsigned at, int more = 0) const {
+  template <int N>
+  __device__ __forceinline__ void set(const float (&run)[N], unsigned at) const {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) unit(at, i) = {run[i], run[i + 1], run[i + 2], run[i + 3]};
+  }
+
+  __device__ __forceinline__ float4& unit(unsigned at, int more) const {
     return *reinterpret_cast<float4*>(data + (offset(own_row(), at) ^ offset(0, more)));
   }
 

@@ -7,8 +7,7 @@ namespace {
 
 // Tiles start on a group's boundary, so each thread has one group of a slab.
 template <bool Stats>
-struct SumGroups : PlainEpilogue {
-  LogitMaker logits;
+struct SumGroups : LogitsEpilogue {
   Targets targets;
   RowOptions options;
   Shard shard;
@@ -45,12 +44,13 @@ struct SumGroups : PlainEpilogue {
   }
 
   __device__ __forceinline__ void finish_in_place(const Slab& slab, int group_at) const {
-#pragma unroll 2
-    for (int at = group_at; at < group_at + kGroup; at += 4) {
-      float z[4];
+    constexpr int kRun = 16;
+#pragma unroll 1
+    for (int at = group_at; at < group_at + kGroup; at += kRun) {
+      float z[kRun];
       slab.get(z, at);
       logits.finish(z, slab.row, slab.column + at);
-      slab.unit(at) = make_float4(z[0], z[1], z[2], z[3]);
+      slab.set(z, at);
     }
   }
 
@@ -91,17 +91,11 @@ void sum_products(const Projection& projection, const Allowed& allowed, float ca
                   const Targets& targets, const RowOptions& options, bool with_stats,
                   const Shard& shard, const Plan& plan, Stream stream) {
   const int skew = shard.start % kGroup;
-  const LogitMaker maker{projection.bias,
-                         projection.scale,
-                         shard.stop - shard.start,
-                         cap,
-                         allowed.bits,
-                         allowed.words,
-                         skew};
+  const LogitMaker maker(projection, cap, allowed, skew);
   mark_allowed(allowed, projection.hidden.rows, skew, stream);
   with_operand_type(projection.hidden.dtype, [&](auto element) {
     with_flag(with_stats, [&](auto stats) {
-      const SumGroups<decltype(stats)::value> epilogue{{}, maker, targets, options, shard};
+      const SumGroups<decltype(stats)::value> epilogue{{{}, maker}, targets, options, shard};
       launch_product<decltype(element), Depth::kAlongRows, Depth::kAlongRows>(
           projection.hidden, projection.weight, epilogue, plan, stream, skew);
     });

@@ -75,8 +75,8 @@ def summarize(call: Score, out: Message) -> None:
     if rows == 0:
         return
     stream = stream_struct(call.logits)
-    # A warp a split: enough of them to fill the GPU several times, while each has work to do.
-    splits = min(-(-128 * multiprocessors(stream[0]) // rows), -(-width // (128 * GROUP)))
+    # A warp a split: enough of them to fill the GPU, while each has work to do.
+    splits = min(-(-48 * multiprocessors(stream[0]) // rows), -(-width // (32 * GROUP)))
 
     def sum_shard(*arguments: Any) -> None:
         logits = (rows_struct(as_rows(call.logits)), width, call.softcap or 0.0)

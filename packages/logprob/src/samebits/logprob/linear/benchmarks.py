@@ -87,7 +87,7 @@ def _benchmark(kind: str, rows: int, with_backward: bool) -> Benchmark:
 
 BENCHMARKS = [
     _benchmark("selected", 8192, with_backward=True),
-    _benchmark("with entropy", 8192, with_backward=True),
+    _benchmark("with entropy", 8192, with_backward=False),
     _benchmark("selected", 8, with_backward=False),
     _benchmark("project", 8192, with_backward=False),  # its "eager" is the bare cuBLAS product
     _benchmark("project", 8, with_backward=False),

@@ -25,13 +25,13 @@ class Multiply(Protocol):
     def __call__(self, a: Tensor, b: Tensor, out: Tensor, resume: bool = False) -> None:
         """`out = a @ b`, with k ascending in float32 accumulators that may resume from `out`.
 
-        `b` is row-major, and `a` row-major or, for a narrow or unresumed `out`, transposed.
+        `b` is row-major. So is `a`, or its transpose, which a 16-bit `out` requires.
         """
 
 
 class Chunk(NamedTuple):
     ids: slice
-    grad: Tensor  # `[N, ids]`, with zeros up to a multiple of 8 columns
+    grad: Tensor  # `[N, ids]`, padded to a multiple of 8 columns: with zeros, if products read them
 
 
 def aligned(matrix: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ _C = importlib.import_module("samebits.logprob.linear._C")
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 BAND = 8  # clusters' rows that run together, so that a wave of tiles is about square
+FORWARD_BAND = 16  # a taller one, whose hidden rows stay in L2, reads the weight less often
 MAX_PARTS = 2**20  # of all rows, where that leaves enough splits
 
 
@@ -37,7 +38,6 @@ class Plan(NamedTuple):
     cluster_size: int
     splits: int
     band: int
-    tune: int = 0  # TUNE
 
 
 @lru_cache(maxsize=1024)
@@ -85,7 +85,8 @@ def summarize(call: Head, out: Message) -> None:
         return logprob.summarize(score, out)
     call = call._replace(hidden=chunks.aligned(call.hidden), weight=chunks.aligned(call.weight))
     columns = span.start % GROUP + span.width  # tiles start where a group does
-    jobs, bits = plan(rows, columns, stream[0]), _allowed_bits(call, columns)
+    jobs = plan(rows, columns, stream[0])._replace(band=FORWARD_BAND)
+    bits = _allowed_bits(call, columns)
 
     def sum_products(*arguments: Any) -> None:
         projection, allowed = _projection(call, slice(span.width)), _allowed(call, span.start, bits)

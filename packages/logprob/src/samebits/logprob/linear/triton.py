@@ -108,9 +108,10 @@ def _product(
     column = within // band * COLUMNS + tl.arange(0, COLUMNS)
 
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if RESUME:
-        earlier, inside = _tile(out, out_stride, row, column, height, width, False, OUT_ALIGNED)
-        sums = tl.load(earlier, mask=inside, other=0.0)
+    if RESUME:  # clamping the rows needs fewer registers than masking them
+        clamped = tl.minimum(row, height - 1)
+        earlier, _ = _tile(out, out_stride, clamped, column, height, width, False, OUT_ALIGNED)
+        sums = tl.load(earlier, mask=column[None, :] < tl.cdiv(width, 8) * 8)
     for step in range(tl.cdiv(depth, DEPTH)):
         k = step * DEPTH + tl.arange(0, DEPTH)
         left, in_a = _tile(a, a_stride, row, k, height, depth, A_TRANSPOSED, True)
