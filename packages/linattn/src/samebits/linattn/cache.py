@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.core import BackendError
-from samebits.core.arguments import check_choice, check_integer, check_tensor
+from samebits.core.arguments import check_choice, check_device, check_integer, check_tensor
 from samebits.core.settings import requested_backend
 from samebits.linattn.calls import Append, Appended, Attend, sequence_count, state_dtype
 from samebits.linattn.checks import DTYPES, INDICES, check_floats, check_slot_values
@@ -15,6 +15,7 @@ from samebits.linattn.contract import CHUNK, LINATTN, RULES
 from samebits.linattn.steps import APPEND
 
 Slots = Tensor | Sequence[int] | int
+_FORM_NAMES = ("rule", "key_heads and key_dim", "value_heads and value_dim", "dtype", "device")
 
 
 class StateCache:
@@ -52,7 +53,9 @@ class StateCache:
             raise ValueError(
                 f"value_heads must be a multiple of key_heads, {key_heads}, got {value_heads}"
             )
-        self.device = torch.empty(0, device=device).device
+        self.device = torch.empty(0, device=check_device("device", device)).device
+        keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
+        self._form = rule, keys, values, dtype, self.device
         choice = LINATTN.choose(self._no_tokens(0), self.device, requested_backend(backend))
         self.backend = choice.backend
 
@@ -64,10 +67,8 @@ class StateCache:
             self._states = pool((value_heads, value_dim, key_dim), state_dtype(dtype))
             self._lengths = pool((), torch.int64)
             self._held = [
-                None
-                if rows is None or self.backend == "reference"
-                else pool((CHUNK, *rows.shape[2:]), rows.dtype)
-                for rows in self._no_tokens(0)[1:6]
+                None if rows is None else pool((CHUNK, *rows.shape[2:]), rows.dtype)
+                for rows in self._held_rows()
             ]
 
     @property
@@ -125,6 +126,15 @@ class StateCache:
     def _pools(self) -> list[Tensor]:
         return [self._states, self._lengths, *(pool for pool in self._held if pool is not None)]
 
+    def _held_rows(self) -> Sequence[Tensor | None]:
+        """Tensors like the k, v, g, b and w that the backend holds for an open chunk."""
+        _, k, v, g, b, w, *_ = self._no_tokens(0)
+        if self.backend == "reference":
+            return [None] * 5
+        if self.backend == "cuda" and w is not None:
+            return k, v, g, b.half(), None  # v is held multiplied by w
+        return k, v, g, b, w
+
     def _no_tokens(self, sequences: int) -> Attend:
         """A call that this cache accepts, and that only asks for the final states."""
 
@@ -173,19 +183,13 @@ def append(
         raise ValueError("initial_state can't be given with a cache: start a slot with cache.load")
     if call.checkpoint_every:
         raise ValueError("checkpoint_every can't be given with a cache: use cache.read or copy")
-    for name, got, kept in (
-        ("rule", rule, cache.rule),
-        ("key_heads and key_dim", tuple(call.k.shape[2:]), (cache.key_heads, cache.key_dim)),
-        (
-            "value_heads and value_dim",
-            tuple(call.v.shape[2:]),
-            (cache.value_heads, cache.value_dim),
-        ),
-        ("dtype", call.q.dtype, cache.dtype),
-        ("device", call.q.device, cache.device),
-    ):
-        if got != kept:
-            raise ValueError(f"cache was made for {name} {kept}, and this call has {got}")
+    _, _, key_heads, key_dim = call.k.shape
+    _, _, value_heads, value_dim = call.v.shape
+    form = rule, (key_heads, key_dim), (value_heads, value_dim), call.q.dtype, call.q.device
+    if form != cache._form:
+        for name, got, kept in zip(_FORM_NAMES, form, cache._form, strict=True):
+            if got != kept:
+                raise ValueError(f"cache was made for {name} {kept}, and this call has {got}")
     if (named := requested_backend(backend)) not in (None, cache.backend):
         raise BackendError(f"cache was made for backend {cache.backend}, and this call has {named}")
 

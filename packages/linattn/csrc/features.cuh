@@ -1,0 +1,231 @@
+// Inputs of any float type, and the fused options. Whoever needs one calls these, so a row has the
+// same bits in a cache as in a chunk.
+#pragma once
+
+#include "sequences.cuh"
+
+namespace samebits::linattn {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kNormEpsilon = 1e-6f;
+constexpr float kGateFloor = -128.0f;  // its exponential is 0, so any lower gate means the same
+
+__device__ __forceinline__ float2 unpack(uint32_t pair, Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? unpack<__half>(pair) : unpack<__nv_bfloat16>(pair);
+}
+
+__device__ __forceinline__ Fragment rounded(const Block& values, Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? rounded<__half>(values) : rounded<__nv_bfloat16>(values);
+}
+
+// One value of any float type, or 0 if absent. The load is kept apart from the conversion and has
+// no branch, so that many can be in flight.
+struct Scalar {
+  uint16_t low = 0, high = 0;
+
+  Scalar() = default;
+  __device__ __forceinline__ Scalar(const void* row, int at, Dtype dtype, bool present) {
+    const bool wide = dtype == Dtype::kFloat32;
+    const uint16_t* halves = static_cast<const uint16_t*>(row) + (at << wide);
+    if (present) low = halves[0];
+    if (present && wide) high = halves[1];
+  }
+
+  __device__ __forceinline__ Scalar(const Array& values, int at, bool present = true)
+      : Scalar(values.data, at, values.dtype, present && values.data) {}
+
+  __device__ __forceinline__ float as(Dtype dtype) const {
+    const uint32_t bits = low | uint32_t{high} << 16;
+    return dtype == Dtype::kFloat32 ? __uint_as_float(bits) : unpack(bits, dtype).x;
+  }
+};
+
+__device__ __forceinline__ float4 as_floats(const uint2& bits, Dtype dtype) {
+  const float2 low = unpack(bits.x, dtype), high = unpack(bits.y, dtype);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ __forceinline__ float4 load_four(const void* row, int at, Dtype dtype, bool present) {
+  if (!present) return {};
+  if (dtype == Dtype::kFloat32) return static_cast<const float4*>(row)[at / 4];
+  return as_floats(static_cast<const uint2*>(row)[at / 4], dtype);
+}
+
+__device__ __forceinline__ Block joined(const float4& low, const float4& high) {
+  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+}
+
+// Eight values of a row.
+__device__ __forceinline__ Block load_eight(const void* row, int at, Dtype dtype, bool present) {
+  return joined(load_four(row, at, dtype, present), load_four(row, at + 4, dtype, present));
+}
+
+__device__ __forceinline__ void store_one(void* row, int64_t at, Dtype dtype, float value) {
+  const uint32_t half = pack<__half>(value, 0), bfloat = pack<__nv_bfloat16>(value, 0);
+  if (dtype == Dtype::kFloat32) {
+    static_cast<float*>(row)[at] = value;
+  } else {
+    static_cast<uint16_t*>(row)[at] = dtype == Dtype::kFloat16 ? half : bfloat;
+  }
+}
+
+__device__ __forceinline__ void store_eight(char* row, int at, Dtype dtype, const Block& values) {
+  const float* x = values.x;
+  if (dtype == Dtype::kFloat32) {
+    float4* fours = reinterpret_cast<float4*>(row) + at / 4;
+    fours[0] = {x[0], x[1], x[2], x[3]}, fours[1] = {x[4], x[5], x[6], x[7]};
+  } else {
+    reinterpret_cast<uint4*>(row)[at / 8] = as_vector(rounded(values, dtype));
+  }
+}
+
+__device__ __forceinline__ float parameter(const Array& values, int at, bool present = true) {
+  return Scalar(values, at, present).as(values.dtype);
+}
+
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+__device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
+
+// log(1 + y) is 2 atanh(y / (2 + y)), whose series keeps the precision of a tiny y.
+__device__ __forceinline__ float softplus(float x) {
+  const float y = fast_exp(-fabsf(x)), s = y * fast_reciprocal(2 + y);
+  float series = 2.0f / 11;
+#pragma unroll
+  for (int term = 4; term >= 0; --term) series = fmaf(series, s * s, 2.0f / (2 * term + 1));
+  return fmaf(s, series, fmaxf(x, 0));
+}
+
+__device__ __forceinline__ float gate_rate(const Gate& gate, int head) {
+  return fast_exp(parameter(gate.log_rate, head));
+}
+
+__device__ __forceinline__ float log_decay(const Gate& gate, float rate, float raw, float bias) {
+  if (gate.kind == GateKind::kSoftplus) return -rate * softplus(raw + bias);
+  if (gate.kind == GateKind::kSigmoid) return gate.lower_bound * sigmoid(rate * (raw + bias));
+  return raw;
+}
+
+// The same with one branch for all eight.
+__device__ __forceinline__ Block log_decays(const Gate& gate, float rate, const Block& raw,
+                                            const Block& bias) {
+  const auto of_kind = [&](GateKind kind) {
+    const Gate known{kind, gate.lower_bound};
+    return block_of([&](int i) { return log_decay(known, rate, raw.x[i], bias.x[i]); });
+  };
+  if (gate.kind == GateKind::kSoftplus) return of_kind(GateKind::kSoftplus);
+  if (gate.kind == GateKind::kSigmoid) return of_kind(GateKind::kSigmoid);
+  return raw;
+}
+
+__device__ __forceinline__ float beta_of(const Call& call, float raw) {
+  return call.beta_range == 0 ? raw : call.beta_range * sigmoid(raw);
+}
+
+// In these, eight lanes share a row, and each has one vector of every panel.
+template <typename T>
+__device__ __forceinline__ void load_row(Block (&values)[kPanels], const char* row, int width) {
+#pragma unroll
+  for (int p = 0; p < kPanels; ++p) {
+    const int column = p * kPanelWidth + own_column();
+    values[p] =
+        widened<T>(column < width ? *reinterpret_cast<const uint4*>(row + 2 * column) : uint4{});
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void store_row(const Block (&values)[kPanels], char* row, int width) {
+#pragma unroll
+  for (int p = 0; p < kPanels; ++p) {
+    const int column = p * kPanelWidth + own_column();
+    if (column < width)
+      *reinterpret_cast<uint4*>(row + 2 * column) = as_vector(rounded<T>(values[p]));
+  }
+}
+
+__device__ __forceinline__ float row_dot(const Block (&a)[kPanels], const Block (&b)[kPanels]) {
+  float sums[kPanels] = {};
+#pragma unroll
+  for (int i = 0; i < 8 * kPanels; ++i) {
+    sums[i / 8] = fmaf(a[i / 8].x[i % 8], b[i / 8].x[i % 8], sums[i / 8]);
+  }
+  return lane_sum<8>(sums[0] + sums[1]);
+}
+
+__device__ __forceinline__ float inverse_norm(const Block (&row)[kPanels]) {
+  return fast_rsqrt(row_dot(row, row) + kNormEpsilon);
+}
+
+// In place, on the vectors that this thread copied. Held rows are normalised already.
+template <typename T>
+__device__ __forceinline__ void normalize_rows(Panel* panels, const Chunk& chunk) {
+  const int held = uniform(chunk.held), count = uniform(chunk.count);
+#pragma unroll 1
+  for (int first = held / 32 * 2; 16 * first < count; first += 2) {
+#pragma unroll
+    for (int i = first; i < first + 2; ++i) {
+      uint4 &left = own_vector(panels[0], i), &right = own_vector(panels[1], i);
+      const Block row[kPanels] = {widened<T>(left), widened<T>(right)};
+      const float inverse = inverse_norm(row), factor = own_row(i) < held ? 1 : inverse;
+      left = as_vector(rounded<T>(row[0] * factor)), right = as_vector(rounded<T>(row[1] * factor));
+    }
+  }
+}
+
+// The inputs with one value a head. One warp loads a chunk's, rows 2 lane and 2 lane + 1 in each
+// lane, some time before it asks for their values. Rows past the end are 0.
+template <Rule kRule>
+struct RowScalars {
+  Scalar g[2], b[2], log_rate, bias;
+
+  __device__ __forceinline__ void load(const Call& call, const Cache& cache, const Chunk& chunk,
+                                       int head) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const int row = 2 * lane() + e;
+      const auto scalar = [&](const Tokens& x, const Tokens& held) {
+        const Dtype dtype = row < chunk.held ? Dtype::kFloat32 : x.dtype;
+        return Scalar(any_row(x, held, chunk, head, row), 0, dtype, row < chunk.count);
+      };
+      b[e] = scalar(call.b, cache.b);
+      if (kRule == Rule::kGdn) g[e] = scalar(call.g, cache.g);
+    }
+    if (kRule == Rule::kGdn) log_rate = {call.gate.log_rate, head}, bias = {call.gate.bias, head};
+  }
+
+  __device__ __forceinline__ float2 gates(const Call& call, const Chunk& chunk) const {
+    const Gate& gate = call.gate;
+    const float rate = fast_exp(log_rate.as(gate.log_rate.dtype)), shift = bias.as(gate.bias.dtype);
+    return values(g, call.g, chunk, [&](float raw) { return log_decay(gate, rate, raw, shift); });
+  }
+
+  __device__ __forceinline__ float2 betas(const Call& call, const Chunk& chunk) const {
+    return values(b, call.b, chunk, [&](float raw) { return beta_of(call, raw); });
+  }
+
+  __device__ __forceinline__ float2 beta_slopes(const Call& call, const Chunk& chunk) const {
+    return values(b, call.b, chunk, [&](float raw) {
+      return call.beta_range == 0 ? 1 : beta_of(call, raw) * sigmoid(-raw);
+    });
+  }
+
+ private:
+  template <typename Activate>
+  static __device__ __forceinline__ float2 values(const Scalar (&raw)[2], const Tokens& x,
+                                                  const Chunk& chunk, Activate activate) {
+    const auto value = [&](int e) {
+      const float fresh = activate(raw[e].as(x.dtype));
+      return chunk.is_new(2 * lane() + e) ? fresh : raw[e].as(Dtype::kFloat32);
+    };
+    return {value(0), value(1)};
+  }
+};
+
+__device__ __forceinline__ float2 load_pair(const float* rows) {
+  return reinterpret_cast<const float2*>(rows)[lane()];
+}
+
+__device__ __forceinline__ void store_pair(float* rows, const float2& pair) {
+  reinterpret_cast<float2*>(rows)[lane()] = pair;
+}
+
+}  // namespace samebits::linattn
