@@ -44,25 +44,37 @@ def faults_of_source(package: Package) -> Iterator[str]:
         yield "the working tree has uncommitted changes"
     if f"## {package.version}" not in (package.folder / "CHANGELOG.md").read_text().splitlines():
         yield f"CHANGELOG.md has no section '## {package.version}'"
-    if package.git("tag", "--list", package.tag, "--no-contains", "HEAD"):
-        yield f"{package.tag} already names an earlier commit; raise the version"
+    tags = ("tag", "--list", package.tag)
+    if package.git(*tags) != package.git(*tags, "--points-at", "HEAD"):
+        yield f"{package.tag} already names another commit; raise the version"
     if package.git("rev-parse", "--is-shallow-repository") == "true":
         yield "the clone is shallow, so earlier golden hashes can't be compared"
-    for golden in package.folder.glob("src/**/golden.json"):
-        path, now = golden.relative_to(package.root).as_posix(), json.loads(golden.read_text())
-        for commit in package.git("log", "--format=%h", "--diff-filter=AM", "--", path).split():
-            if changed := changed_cases(json.loads(package.git("show", f"{commit}:{path}")), now):
-                yield (
-                    f"golden hashes differ from those of {commit} with no higher contract number: "
-                    + ", ".join(changed)
-                )
-                break
+    yield from faults_of_golden_hashes(package)
+
+
+def faults_of_golden_hashes(package: Package) -> Iterator[str]:
+    """Every set that was ever committed must live on, in some file of the package."""
+    current = [json.loads(path.read_text()) for path in package.folder.glob("src/**/golden.json")]
+    pattern = f"{package.folder.relative_to(package.root).as_posix()}/src/*golden.json"
+    options = ("--format=%h", "--name-only", "--no-renames", "--diff-filter=AM")
+    for line in package.git("log", *options, "--", pattern).split():
+        if "/" not in line:
+            commit = line
+            continue
+        old = json.loads(package.git("show", f"{commit}:{line}"))
+        differences = [changed_cases(old, new) for new in current]
+        if changed := min(differences, key=len, default=list(old["cases"])):
+            yield (
+                f"golden hashes differ from those of {commit} with no higher contract number: "
+                + ", ".join(changed)
+            )
+            return
 
 
 def changed_cases(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Cases may be added. One may change or go only together with the contract's number."""
-    if new["contract"] > old["contract"]:
-        return []
+    if new["contract"] != old["contract"]:
+        return [] if new["contract"] > old["contract"] else list(old["cases"])
     return [name for name, hashes in old["cases"].items() if new["cases"].get(name) != hashes]
 
 

@@ -75,6 +75,8 @@ def test_activation_checkpointing(toy, reentrant):
 def test_forward_mode_raises_in_place_of_dropping_the_tangent(toy):
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         toy.square(forward_ad.make_dual(X, X))
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(toy.square, (X,), (X,))
 
 
 def test_a_step_without_a_gradient_raises_in_backward(toy):

@@ -1,6 +1,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,7 +48,7 @@ def test_shapes_dtypes_and_structure_must_match(other):
 
 def test_comparing_nothing_is_an_error():
     with pytest.raises(TypeError, match="no tensor"):
-        assert_same_bits(1.0, 2.0)
+        assert_same_bits("one", "two")
 
 
 def test_inputs_and_fingerprints_are_fixed():
@@ -81,3 +82,17 @@ def test_a_batch_that_cannot_show_anything_is_an_error():
         assert_batch_invariant(torch.neg, torch.zeros(1, 3))
     with pytest.raises(ValueError, match="has no batch"):
         assert_batch_invariant(torch.sum, torch.zeros(2, 3))
+
+
+@pytest.mark.parametrize("wrap", [float, np.float32, lambda x: np.array([x]), lambda x: [x, 2]])
+def test_arrays_and_numbers_count_beside_tensors(wrap):
+    first, second = ((torch.ones(2), wrap(x)) for x in (0.0, -0.0))
+    assert_same_bits(first, (torch.ones(2), wrap(0.0)))
+    with pytest.raises(AssertionError, match="differ"):
+        assert_same_bits(first, second)
+    assert fingerprint(first[1]) != fingerprint(second[1])
+
+
+def test_nothing_has_no_fingerprint():
+    with pytest.raises(TypeError, match="value holds no tensor"):
+        fingerprint(["text", None])

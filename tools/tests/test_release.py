@@ -58,6 +58,7 @@ def test_new_cases_and_a_new_contract_are_fit(repository, capsys):
         ({}, {"name": "my-op-v0.2.0"}, "the tag has version 0.2.0"),
         ({"first": "ab"}, {}, "no higher contract number: first"),
         ({"renamed": "aa"}, {}, "no higher contract number: first"),
+        ({"contract": 0}, {}, "no higher contract number: first"),
         ({"version": "0.1.1"}, {}, "no section '## 0.1.1'"),
     ],
 )
@@ -75,3 +76,15 @@ def test_a_used_version_and_uncommitted_changes_are_refused(repository, capsys):
     errors = capsys.readouterr().err
     assert "raise the version" in errors
     assert "uncommitted" in errors
+
+
+def test_deleted_hashes_and_a_tag_on_a_later_commit_are_refused(repository, capsys):
+    repository.git("rm", "--quiet", "*golden.json")
+    for _ in range(2):
+        repository.git("commit", "--allow-empty", "--no-gpg-sign", "--message=change")
+    repository.git("tag", "my-op-v0.1.0")
+    repository.git("checkout", "HEAD~")
+    assert repository.release() == 1
+    errors = capsys.readouterr().err
+    assert "no higher contract number: first" in errors
+    assert "raise the version" in errors

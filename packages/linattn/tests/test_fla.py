@@ -127,3 +127,8 @@ def test_a_compiled_call_has_the_same_bits():
 def test_an_option_that_cannot_be_honoured_is_an_error(form, options, error):
     with pytest.raises(error, match=next(iter(options))):
         ours("gdn", form)(**sample("gdn", (1, 2)) | options)
+
+
+def test_a_state_in_the_other_layout_is_named():
+    with pytest.raises(ValueError, match=r"\[32, 48\], unless state_v_first; got \[1, 1, 48, 32\]"):
+        fla.chunk_gated_delta_rule(**sample("gdn", (1, 2), dims=(32, 48), states=True))

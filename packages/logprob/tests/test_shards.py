@@ -150,3 +150,12 @@ def test_real_sizes(rows, shards, kernels, device):
     cuts = range(QWEN // shards, QWEN, QWEN // shards)
     case = Case("real", token_stats, dict, differentiable=("logits",))
     assert_same_bits(case.evaluate(inputs | {"cuts": cuts}, in_shards), case.evaluate(inputs))
+
+
+def test_a_merge_without_the_shards_own_message_raises():
+    logits, targets = normal((2, 80), 1), torch.tensor([3, 5])
+    first, second = (
+        partial_stats(logits[:, at : at + 40], targets, vocab_offset=at) for at in (0, 40)
+    )
+    with pytest.raises(ValueError, match="messages must include this shard's own"):
+        second.merge([first.message])

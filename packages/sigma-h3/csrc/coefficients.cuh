@@ -9,6 +9,7 @@
 namespace samebits::sigma_h3 {
 
 constexpr float kNearlyOne = 1.0f - 0x1p-16f;
+constexpr float kMinTimestep = -0x1p-8f;
 
 struct Interval {
   float sigma, next;
@@ -45,7 +46,7 @@ __device__ __forceinline__ Weights weights_of(Form form, const Rule& rule, int64
     const Timesteps& timesteps = rule.timesteps;
     if (timesteps.values == nullptr) return {0.0f, timesteps.of_sample, timesteps.of_noise};
     const float given = timesteps.values[timesteps.per_sample ? sample : 0];
-    const float t = given >= 0.0f && given <= 1.0f ? rounded(dtype, given) : CUDART_NAN_F;
+    const float t = given >= kMinTimestep && given <= 1.0f ? rounded(dtype, given) : CUDART_NAN_F;
     return {0.0f, t, rounded(dtype, 1.0f - t)};
   }
   const Interval at(rule.steps, sample);

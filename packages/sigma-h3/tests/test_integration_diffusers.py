@@ -38,7 +38,7 @@ def rollout(scheduler, device, dtype=torch.bfloat16, begin=0, convert=lambda t: 
     generator = torch.Generator().manual_seed(0)
     clean, noise = normal((2, 2, 5, 33), 0, dtype=dtype).to(device)
     seen = [scheduler.sigmas, scheduler.timesteps]
-    sample = scheduler.scale_noise(clean, torch.tensor(0.3), noise)
+    sample = scheduler.scale_noise(clean, 0.3, noise)
     for seed, timestep in enumerate(scheduler.timesteps[begin:]):
         velocity = normal(sample.shape, seed, dtype=dtype).to(device)
         sample = scheduler.step(velocity, convert(timestep), sample, generator).prev_sample

@@ -167,8 +167,19 @@ def test_bad_values_in_tensors_raise(bad, device):
         step(schedule, values, x, v, validate=validate)
     with pytest.raises(ValueError, match=f"index must be between 0 and 3, got {bad}"):
         sde_step(schedule, values, x, v, kind=KINDS[0], noise_level=1, noise=v, validate=validate)
-    with pytest.raises(ValueError, match="timestep must be between 0 and 1"):
+    with pytest.raises(ValueError, match=r"timestep must be between .* and 1"):
         scale_noise(x, values.float(), noise, validate=validate)
+
+
+def test_a_first_timestep_just_below_zero_is_accepted(backend, device):
+    first, (x, _, noise) = (
+        sigma_schedule(10, 1.32, device=device).timesteps[0],
+        latents((2, 8), device),
+    )
+    x, noise = x.float(), noise.float()
+    assert first < 0
+    for timestep in (first, first.item()):
+        assert_same_bits(scale_noise(x, timestep, noise), first * x + (1 - first) * noise)
 
 
 @pytest.mark.gpu
@@ -227,7 +238,7 @@ VALID = {
         (sde_step, {"noise": None, "next_sample": X.T}, ValueError, "next_sample must have the"),
         (sde_step, {"sample": X[:, :0]}, ValueError, "with values to score"),
         (sde_step, {"sample": X[0, 0]}, ValueError, r"sample must be \[B, ...\]"),
-        (scale_noise, {"timestep": 999}, ValueError, "timestep must be between 0 and 1"),
+        (scale_noise, {"timestep": 999}, ValueError, "timestep must be between .* and 1"),
         (scale_noise, {"timestep": X[0]}, ValueError, "timestep must match the leading"),
         (scale_noise, {"timestep": X[..., None]}, ValueError, "timestep must match the leading"),
         (scale_noise, {"timestep": torch.ones(2).requires_grad_()}, ValueError, "detach it"),

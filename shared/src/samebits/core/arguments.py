@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument, what came and what is accepted."""
 
+import math
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -35,7 +36,8 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-        value = float(value)
+        too_large = isinstance(value, int) and abs(value) >= 2**1023
+        value = (-math.inf if value < 0 else math.inf) if too_large else float(value)
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
     return value
@@ -49,6 +51,20 @@ def check_integer(name: str, value: Any, low: int, high: int) -> int:
         value = int(value)
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+    return value
+
+
+def check_device(name: str, value: Any) -> torch.device:
+    """Returns the device, with the current GPU's index if it had none. None is the default one."""
+    if value is None:
+        return torch.empty(0).device  # in a form that compilers trace
+    if not isinstance(value, torch.device):
+        try:
+            value = torch.device(value)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{name} must name a torch device, got {value!r}") from error
+    if value.index is None and value.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
     return value
 
 

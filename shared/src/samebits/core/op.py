@@ -106,6 +106,8 @@ class Op(Generic[Call, Out]):
         return self._execute(call, choice, traces)
 
     def _through_library(self, call: Call, named: str | None) -> Out:
+        if library.in_forward_mode():  # torch.func would take the tangent for zero
+            raise NotImplementedError(f"samebits' {self.name} has no forward-mode gradient (jvp)")
         out = self._registered(*call, named)
         return self.out_type(*out) if isinstance(out, tuple) else self.out_type(out)
 

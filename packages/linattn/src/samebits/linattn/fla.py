@@ -307,6 +307,14 @@ def _call(
     def laid_out(state: Any) -> Any:
         return state.mT.contiguous() if isinstance(state, Tensor) and not v_first else state
 
+    state, (_, k, v, *_) = arguments["initial_state"], tokens
+    if not v_first and all(isinstance(x, Tensor) for x in (state, k, v)):
+        sizes = [*k.shape[-1:], *v.shape[-1:]]
+        if list(state.shape[-2:]) != sizes:
+            raise ValueError(
+                f"initial_state must end in [K, V], {sizes}, unless state_v_first; "
+                f"got {list(state.shape)}"
+            )
     arguments["initial_state"] = laid_out(arguments["initial_state"])
     arguments["save_states"] = arguments.pop("disable_recompute", False)
     every = CHUNK if arguments.pop("return_intermediate_states", False) else None

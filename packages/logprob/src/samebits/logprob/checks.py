@@ -79,7 +79,7 @@ def checked_targets(targets: Any, logits: Tensor) -> Tensor:
     if shape != rows and shape[:-1] != rows:
         raise ValueError(
             f"targets must be {rows}, or that with K more for K tokens a row, to match "
-            f"logits {list(logits.shape)}; got {shape}"
+            f"the input's rows; got {shape}"
         )
     return (targets if targets.itemsize >= 4 else targets.int()).contiguous()
 

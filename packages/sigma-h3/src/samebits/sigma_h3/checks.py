@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
 from samebits.sigma_h3.calls import Transition, Update
+from samebits.sigma_h3.contract import MIN_TIMESTEP
 from samebits.sigma_h3.reference.coefficients import gaussian_of, interval_of
 from samebits.sigma_h3.schedules import SigmaSchedule
 
@@ -74,8 +75,9 @@ def check_update_values(call: Update) -> None:
     if not (call.validate or call.sample.is_cpu):
         return
     _check_indices(call)
-    if (times := call.timesteps) is not None and len(bad := times[~((times >= 0) & (times <= 1))]):
-        raise ValueError(f"timestep must be between 0 and 1, got {bad[0].item()}")
+    times = call.timesteps
+    if times is not None and len(bad := times[~((times >= MIN_TIMESTEP) & (times <= 1))]):
+        raise ValueError(f"timestep must be between {MIN_TIMESTEP:g} and 1, got {bad[0].item()}")
 
 
 def check_transition_values(call: Transition) -> None:

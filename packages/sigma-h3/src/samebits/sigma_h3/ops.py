@@ -8,7 +8,7 @@ from samebits.core.arguments import FLOATS, check_choice, check_number, check_te
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.sigma_h3 import calls, checks
 from samebits.sigma_h3.calls import Scored, Transition, TransitionGrad, Update, Updated, UpdateGrad
-from samebits.sigma_h3.contract import KINDS, SIGMA_H3, STEP_FORMS
+from samebits.sigma_h3.contract import KINDS, MIN_TIMESTEP, SIGMA_H3, STEP_FORMS
 from samebits.sigma_h3.schedules import SigmaSchedule
 
 
@@ -80,7 +80,7 @@ def scale_noise(
     timesteps = None
     if isinstance(timestep, Tensor):
         timesteps, timestep = checks.checked_timesteps(timestep, sample), 0.0
-    rule = 0, check_number("timestep", timestep, 0.0, 1.0), "scale_noise"
+    rule = 0, check_number("timestep", timestep, MIN_TIMESTEP, 1.0), "scale_noise"
     dtypes = sample.dtype, None, noise.dtype
     call = Update(sample, None, noise, None, None, timesteps, *rule, *dtypes, bool(validate))
     return _scale_noise(call, backend).result

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.core.arguments import check_device
 from samebits.core.library import tracing
 from samebits.core.op import Op, Step
 from samebits.sigma_h3.calls import Points, Table, allocate_table
@@ -39,7 +40,7 @@ def sigma_schedule(
         device: where the schedule is built and returned. None is torch's default device.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
-    call = _points(_checked_device(device), _checked_num_points(num_points), shift)
+    call = _points(check_device("device", device), _checked_num_points(num_points), shift)
     return _trimmed(call, _built(call, backend))
 
 
@@ -53,7 +54,7 @@ def sigma_schedules(
     """One `sigma_schedule` for each shift: by default, H3's video and audio schedules."""
     if not isinstance(shifts, Iterable):
         raise TypeError(f"shifts must be a sequence of numbers, got {type(shifts).__name__}")
-    where, count = _checked_device(device), _checked_num_points(num_points)
+    where, count = check_device("device", device), _checked_num_points(num_points)
     calls = [_points(where, count, shift) for shift in shifts]
     tables = [_built(call, backend) for call in calls]  # all queued before any wait
     return tuple(_trimmed(call, table) for call, table in zip(calls, tables, strict=True))
@@ -70,7 +71,7 @@ def schedule_from_sigmas(
         sigmas: taken verbatim, or with `shift` as a grid that is shifted in float64.
         device: where the schedule is returned. None is torch's default device.
     """
-    where = _checked_device(device)
+    where = check_device("device", device)
     if isinstance(sigmas, Tensor) and sigmas.is_complex():
         raise TypeError(f"sigmas must be real, got {sigmas.dtype}")
     try:
@@ -151,19 +152,6 @@ def _positive_shift(shift: Any) -> float:
     if not shift > 0:
         raise ValueError(f"shift must be positive, got {shift}")
     return shift
-
-
-def _checked_device(device: Device) -> torch.device:
-    if device is None:
-        return torch.empty(0).device  # the default device, in a form that compilers trace
-    if not isinstance(device, torch.device):
-        try:
-            device = torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise ValueError(f"device must name a torch device, got {device!r}") from error
-    if device.index is None and device.type == "cuda":
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
 
 
 def _check_falls_to_zero(values: Tensor, name: str) -> None:

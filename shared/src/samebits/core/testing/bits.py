@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +16,12 @@ def assert_same_bits(a: Any, b: Any, *, nan_payload: bool = False, label: str = 
     """Raise an AssertionError that names the first element in which `a` and `b` differ.
 
     Args:
-        a, b: tensors on any devices, or tuples, lists, mappings and dataclasses of them.
+        a, b: tensors on any devices, NumPy arrays or numbers, or tuples, lists, mappings and
+            dataclasses of them.
         nan_payload: compare the bits of NaNs too, as for copies. Otherwise any two NaNs agree.
         label: put before the message.
     """
-    left, right = named_tensors(a), named_tensors(b)
+    left, right = _numeric(a), _numeric(b)
     prefix = f"{label}: " if label else ""
     if left.keys() != right.keys():
         raise AssertionError(f"{prefix}different tensors: {list(left)} and {list(right)}")
@@ -31,26 +33,39 @@ def assert_same_bits(a: Any, b: Any, *, nan_payload: bool = False, label: str = 
 
 
 def fingerprint(value: Any) -> str:
-    """SHA-256 of the dtypes, shapes and bits of the tensors in `value`. All NaNs hash alike."""
-    digest = hashlib.sha256()
-    for tensor in named_tensors(value).values():
+    """SHA-256 of the dtypes, shapes and bits of what `assert_same_bits` would compare."""
+    digest, tensors = hashlib.sha256(), _numeric(value)
+    if not tensors:
+        raise TypeError("value holds no tensor, array or number to hash")
+    for tensor in tensors.values():
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(_bits(tensor, nan_payload=False).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
-def named_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
+def named_tensors(value: Any, root: str = "") -> dict[str, Tensor]:
     """Every tensor in `value`, by its path."""
-    if isinstance(value, Tensor):
-        return {path: value}
+    return {path: leaf for path, leaf in _leaves(value, root) if isinstance(leaf, Tensor)}
+
+
+def _numeric(value: Any) -> dict[str, Tensor]:
+    return {
+        path: leaf if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
+        for path, leaf in _leaves(value)
+        if isinstance(leaf, Tensor | np.ndarray | np.number | int | float)
+    }
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple | list):
         value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    found: dict[str, Tensor] = {}
-    for key, item in value.items() if isinstance(value, Mapping) else ():
-        found |= named_tensors(item, f"{path}.{key}" if path else str(key))
-    return found
+    if not isinstance(value, Mapping):
+        yield path, value
+        return
+    for key, item in value.items():
+        yield from _leaves(item, f"{path}.{key}" if path else str(key))
 
 
 def _bits(tensor: Tensor, nan_payload: bool) -> Tensor:

@@ -5,6 +5,7 @@ the types of scalar arguments, and gives `tl.dot` to BLAS, with bfloat16 read as
 can't do other arithmetic in bfloat16: upcast first.
 """
 
+import inspect
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -121,7 +122,7 @@ def _wrap_launches() -> None:
 
     def run(self: Any, *positional: Any, **named: Any) -> Any:
         patched.clear()
-        types = self.fn.__annotations__
+        types = inspect.get_annotations(self.fn, eval_str=True)
         typed = {name: _typed(value, types.get(name)) for name, value in named.items()}
         with np.errstate(all="ignore"):  # infinities and NaNs are ordinary values here
             return launch(self, *positional, **typed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.core.arguments import check_integer, check_tensor
+from samebits.core.library import tracing
 from samebits.logprob.calls import Score
 from samebits.logprob.checks import check_logits, checked_call, checked_targets
 from samebits.logprob.contract import MAX_VOCABULARY
@@ -38,6 +39,9 @@ class PartialStats:
             shapes = [list(message.shape) for message in messages]
             raise ValueError(f"messages must each be {list(self.message.shape)}, got {shapes}")
         stacked = torch.stack([*messages])
+        checks_values = (self._call.validate or stacked.is_cpu) and not tracing()
+        if checks_values and not (stacked == self.message).flatten(1).all(1).any():
+            raise ValueError("messages must include this shard's own message")
         return stats_of(merge_shards(self._call._replace(messages=stacked), self._backend))
 
 

@@ -66,11 +66,10 @@ class MiniMaxH3Scheduler(Upstream):  # type: ignore[misc]
         return MiniMaxH3SchedulerOutput(prev_sample=result) if return_dict else (result,)
 
     def scale_noise(self, sample: Tensor, timestep: float | Tensor, noise: Tensor) -> Tensor:
-        if not _have_a_kernel(sample, noise):
-            return Upstream.scale_noise(self, sample, timestep, noise)
-        if isinstance(timestep, Tensor) and timestep.ndim:
-            timestep = timestep.to(sample.device)
-        return sigma_h3.scale_noise(sample, timestep, noise)
+        # diffusers takes any tensor at face value, and checking one would wait for the GPU.
+        if isinstance(timestep, float) and 0 <= timestep <= 1 and _have_a_kernel(sample, noise):
+            return sigma_h3.scale_noise(sample, timestep, noise)
+        return Upstream.scale_noise(self, sample, timestep, noise)
 
 
 def patch(target: Any) -> Patch:

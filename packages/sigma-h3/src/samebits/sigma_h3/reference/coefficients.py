@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits.core.numerics import f32
 from samebits.core.numerics.reference import divide, sqrt
 from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
-from samebits.sigma_h3.contract import NEARLY_ONE
+from samebits.sigma_h3.contract import MIN_TIMESTEP, NEARLY_ONE
 
 
 class Interval(NamedTuple):
@@ -55,7 +55,7 @@ def weights_of(call: Update | UpdateGrad) -> Weights:
         if (t := call.timesteps) is None:
             numbers = (0.0, call.timestep, 1 - call.timestep)
             return Weights(*(call[0].new_full((), f32(x), dtype=torch.float32) for x in numbers))
-        t = rounded(t.where((t >= 0) & (t <= 1), math.nan), dtype)
+        t = rounded(t.where((t >= MIN_TIMESTEP) & (t <= 1), math.nan), dtype)
         return Weights(torch.zeros_like(t), t, rounded(1 - t, dtype))
     _, sigma, next_sigma = interval_of(call)
     if call.form == "velocity":

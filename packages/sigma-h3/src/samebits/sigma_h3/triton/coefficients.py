@@ -10,7 +10,7 @@ from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import is_per_sample
 from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
 
-_NEARLY_ONE = tl.constexpr(contract.NEARLY_ONE)
+_NEARLY_ONE, _MIN_TIMESTEP = tl.constexpr(contract.NEARLY_ONE), tl.constexpr(contract.MIN_TIMESTEP)
 
 
 def interval_arguments(call: Update | UpdateGrad | Transition | TransitionGrad) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def noising_weights(
 ) -> tl.tuple:
     if timesteps is not None:
         t = tl.load(timesteps + at)
-        a = rounded(tl.where((t >= 0) & (t <= 1), t, nan()), DTYPE)
+        a = rounded(tl.where((t >= _MIN_TIMESTEP) & (t <= 1), t, nan()), DTYPE)
         b = rounded(1.0 - a, DTYPE)
     return tl.zeros_like(a), a, b
 
