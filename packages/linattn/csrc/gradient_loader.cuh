@@ -38,14 +38,6 @@ __device__ __forceinline__ Item next_item(const Call& call, Item item, int group
   return item;
 }
 
-// Keeps memory busy while shared memory has no room for the item.
-__device__ __forceinline__ void prefetch_states(const Sizes& sizes, const KeyGradients& grads,
-                                                const Item& item) {
-  const int bytes = 2 * sizes.value_dim * sizes.key_dim;
-  prefetch_span(grads.saved.states + item.number * bytes, bytes);
-  prefetch_span(grads.of_states + item.number * bytes, bytes);
-}
-
 __device__ __forceinline__ void copy_factors(GradientTiles& tiles, const Sizes& sizes,
                                              const KeyGradients& grads, const Item& item,
                                              const Chunk& chunk) {
@@ -136,7 +128,6 @@ __device__ __forceinline__ void serve(GradientTiles& tiles, const Call& call,
     if (thread() % kWarpgroup == 0) {
       item = turn ? next_item(call, tiles.item(turn - 1), groups)
                   : first_of_group(call, blockIdx.x, groups);
-      if (item.chunk.count) prefetch_states(sizes, grads, item);
     }
     if (has_scalars && turn > 1) finish_scalars<kRule>(tiles, side, grads, tiles.item(turn - 2));
     sync_warpgroup();
@@ -147,7 +138,7 @@ __device__ __forceinline__ void serve(GradientTiles& tiles, const Call& call,
     copy_rows(tiles.queries[side], kPanels, call.q, {}, chunk, item.key_head, 0, sizes.key_dim);
     copy_rows(tiles.keys[side], kPanels, call.k, {}, chunk, item.key_head, 0, sizes.key_dim);
     commit_copies();
-    if (turn > 0) FactorsRead::wait();
+    if (turn > 0) tiles.factors_read.wait(side ^ 1);
     if (chunk.count) {
       copy_factors(tiles, sizes, grads, item, chunk);
       commit_copies();
@@ -162,7 +153,7 @@ __device__ __forceinline__ void serve(GradientTiles& tiles, const Call& call,
     }
     wait_for_copies<0>();
     publish_to_tensor_cores();
-    ItemLoaded::wait();
+    tiles.meet(turn);
     if (chunk.count == 0) {
       if (has_scalars && turn > 0)
         finish_scalars<kRule>(tiles, side ^ 1, grads, tiles.item(turn - 1));

@@ -20,9 +20,6 @@ struct Item {
 };
 
 constexpr int kWorkerThreads = 32 * kGradientWarps;
-using ItemLoaded = Meeting<5, kWorkerThreads + kWarpgroup>;
-using FactorsRead = Meeting<6, kWorkerThreads + kWarpgroup>;
-using Workers = Meeting<7, kWorkerThreads>;
 
 using Shares = float[kGradientWarps][kChunk];  // each warp's part of one value a row
 
@@ -54,6 +51,14 @@ struct GradientTiles {
     float4 decays[3][2][kWorkerThreads];  // with one gate a channel; see RowDecays
   };
   Item items[4];
+  // Each has one phase an item. Everyone arrives at the first, and the workers at the second.
+  Barrier loaded, factors_read;
+
+  // Returns once this item is loaded, and the workers are done with the one before it.
+  __device__ __forceinline__ void meet(uint32_t turn) {
+    loaded.arrive();
+    loaded.wait(turn % 2);
+  }
 
   __device__ __forceinline__ Item& item(uint32_t turn) { return items[turn % 4]; }
 };

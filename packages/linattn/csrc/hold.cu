@@ -64,8 +64,6 @@ __global__ void __launch_bounds__(kThreads)
   const Sequence sequence = sequence_of(call, cache, blockIdx.x % sequences);
   if (sequence.slot < 0) return;
   const Chunk chunk = sequence.chunk(sequence.whole_chunks());
-  // The bounds are a warp's, as its lanes shuffle. A duplicate slot can't make warps of a block
-  // disagree on whether they reach the barrier.
   const int rows = parts ? uniform((chunk.count - chunk.held) * heads) : 0;
   for (int first = blockIdx.x / sequences * kGroups; first < rows; first += parts * kGroups) {
     const int at = first + thread() / 8, row = chunk.held + at / heads;

@@ -145,11 +145,11 @@ __device__ __forceinline__ void work_on(GradientTiles& tiles, uint32_t turn, con
   const float2 dots = state_dots<T>(tiles, half);
   wait_for_products(pairs, of.reader, of.eraser, of.writer);
   if constexpr (kRule == Rule::kGdn) pin(pair_dots);
-  FactorsRead::arrive();
+  tiles.factors_read.arrive();
 
   keep_pair_gradients<T, kRule>(tiles, side, half, pairs, pair_dots, call.scale);
   publish_to_tensor_cores();
-  Workers::wait();
+  sync_two_warpgroups();
   const Desk desk{tiles, item, tiles.rows[side], tiles.queries[side][half], tiles.keys[side][half]};
   if constexpr (kRule == Rule::kGdn) {
     head_gradients<T>(desk, tiles.of_gates[side], of, dots, call.scale);
@@ -158,7 +158,7 @@ __device__ __forceinline__ void work_on(GradientTiles& tiles, uint32_t turn, con
     decays.set(gates, call, item);
     channel_gradients<T, kRule>(desk, of, decays, dots, call, grads);
   }
-  Workers::wait();
+  sync_two_warpgroups();
   finish_rows<T>(tiles, side, call, grads, item);
 }
 
@@ -169,13 +169,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kRegisters = 168, kWorkerRegisters = kRule == Rule::kGdn ? 224 : 232;
   constexpr int kLoaderRegisters = 3 * kRegisters - 2 * kWorkerRegisters;
   GradientTiles& tiles = shared_memory<GradientTiles>();
+  if (thread() == 0) tiles.loaded.expect(kThreads), tiles.factors_read.expect(kWorkerThreads);
+  __syncthreads();
   if (warpgroup() == kPanels) {
     change_registers<kRegisters, kLoaderRegisters>();
     serve<T, kRule>(tiles, call, grads, groups);
   } else {
     change_registers<kRegisters, kWorkerRegisters>();
     for (uint32_t turn = 0;; ++turn) {
-      ItemLoaded::wait();
+      tiles.meet(turn);
       if (uniform(tiles.item(turn).chunk.count) == 0) break;
       work_on<T, kRule>(tiles, turn, call, grads);
     }

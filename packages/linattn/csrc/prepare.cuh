@@ -114,4 +114,11 @@ __device__ __forceinline__ void prepare(Stage<kRule>& stage, Workspace<kRule>& w
   publish_to_tensor_cores();
 }
 
+__device__ __forceinline__ void prefetch_chunk(const Call& call, const Job& job, int step) {
+  const Chunk chunk = job.sequence.chunk(step);
+  prefetch_rows(call.k, chunk, job.key_head, call.sizes.key_dim);
+  prefetch_rows(call.q, chunk, job.key_head, call.sizes.key_dim);
+  prefetch_rows(call.v, chunk, job.head, call.sizes.value_dim);
+}
+
 }  // namespace samebits::linattn

@@ -123,10 +123,6 @@ __device__ __forceinline__ void prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-__device__ __forceinline__ void prefetch_span(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 #define SAMEBITS_LDMATRIX(suffix)                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(f.x[0]), "=r"(f.x[1]), "=r"(f.x[2]), "=r"(f.x[3])                  \
@@ -163,17 +159,10 @@ __device__ __forceinline__ void sync_warpgroup() {
   asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128 + 1) : "memory");
 }
 
-// A barrier that only some of a block's threads use. Warpgroups' own have numbers 1 to 4.
-template <int kNumber, int kThreads>
-struct Meeting {
-  static __device__ __forceinline__ void wait() {
-    asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-  }
-
-  static __device__ __forceinline__ void arrive() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-  }
-};
+// For a block's first two warpgroups.
+__device__ __forceinline__ void sync_two_warpgroups() {
+  asm volatile("bar.sync 5, 256;" ::: "memory");
+}
 
 // Lets wgmma see what this thread wrote to shared memory. A barrier has to follow.
 __device__ __forceinline__ void publish_to_tensor_cores() {
@@ -259,13 +248,14 @@ __device__ __forceinline__ void mma(float* sum, const Fragment& a, uint32_t b0, 
 template <typename T, bool kTransposeB>
 __device__ __forceinline__ void wgmma(Matrix& sum, bool add, const Fragment& a, uint64_t b) {
   SAMEBITS_SET_OR_ADD("{%32,%33,%34,%35}, %36", "%37", "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]),
-                      "r"(a.x[3]), "l"(b), "n"(int{kTransposeB}))
+                      "r"(a.x[3]), "l"(b), "n"(int{kTransposeB}));
 }
 
 template <typename T, bool kTransposeA, bool kTransposeB>
-__device__ __forceinline__ void wgmma(Matrix& sum, bool add, uint64_t a, uint64_t b){
-    SAMEBITS_SET_OR_ADD("%32, %33", "%34, %35", "l"(a), "l"(b), "n"(int{kTransposeA}),
-                        "n"(int{kTransposeB}))}
+__device__ __forceinline__ void wgmma(Matrix& sum, bool add, uint64_t a, uint64_t b) {
+  SAMEBITS_SET_OR_ADD("%32, %33", "%34, %35", "l"(a), "l"(b), "n"(int{kTransposeA}),
+                      "n"(int{kTransposeB}));
+}
 
 // Keeps the compiler from moving arithmetic on these registers past this point.
 __device__ __forceinline__ void pin(Matrix& matrix) {

@@ -130,6 +130,8 @@ __device__ __forceinline__ void produce(Ring<kRule>& ring, Turn turn, int produc
     for (int done = 0; uniform(done < job.chunks); ++done, turn.advance()) {
       if (turn.count % Roles<kRule>::kProducers != producer) continue;
       const int step = kBackward ? job.chunks - 1 - done : done;
+      // With few heads, latency is the limit. Where bandwidth is, prefetching only costs.
+      if (Roles<kRule>::kLight && !kBackward && schedule.split) prefetch_chunk(call, job, step);
       const auto claim = [&] { ring.emptied[turn.stage()].wait(turn.lap() ^ 1); };
       prepare<T, kRule, kBackward>(ring.stages[turn.stage()], ring.workspaces[producer], call,
                                    cache, scan.input, job, step, schedule.panels, claim);

@@ -1,5 +1,3 @@
-"""This package has no CUDA backend, so the shared fixtures' "cuda" variants are left out."""
-
 import pytest
 import torch
 
@@ -9,10 +7,13 @@ from samebits.linattn.samples import FUNCTIONS
 
 
 def pytest_collection_modifyitems(config, items):
+    """Head sizes that dispatch gives to Triton have no CUDA variant: test_cuda.py has its own."""
+
     def absent(item):
         chosen = getattr(getattr(item, "callspec", None), "params", {})
         ours = item.path.is_relative_to(__file__.removesuffix("conftest.py"))
-        return ours and "cuda" in (chosen.get("backend"), chosen.get("kernels"))
+        on_cuda = ours and "cuda" in (chosen.get("backend"), chosen.get("kernels"))
+        return on_cuda and any(size > 128 or size % 8 for size in chosen.get("dims", ()))
 
     config.hook.pytest_deselected(items=[item for item in items if absent(item)])
     items[:] = [item for item in items if not absent(item)]
