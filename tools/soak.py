@@ -5,11 +5,14 @@ It fails if a bit differs or if GPU memory grows. A failure names the options th
 
 import argparse
 import gc
+import math
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
+from itertools import takewhile
 
 import torch
 from soak_trials import TRIALS, Draw
@@ -20,16 +23,19 @@ from samebits.core.suite import installed_suites
 Trial = tuple[str, str, int]  # operator, backend, seed
 
 
-def failures_of(trials: list[Trial], device: torch.device) -> list[str]:
-    failures = []
+def run(trials: list[Trial], device: torch.device, deadline: float) -> dict[Trial, str]:
+    """Each trial that started in time, with its failure or nothing."""
+    outcomes = {}
     with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
-        for operator, backend, seed in trials:
+        for trial in takewhile(lambda _: time.monotonic() < deadline, trials):
+            operator, backend, seed = trial
             try:
                 TRIALS[operator](Draw(seed, backend, device))
+                outcomes[trial] = ""
             except Exception as error:  # the other trials still run
                 options = f"{operator} --backend {backend} --seed {seed} --trials 1"
-                failures.append(f"{options}: {type(error).__name__}: {error}")
-    return failures
+                outcomes[trial] = f"{options}: {type(error).__name__}: {error}"
+    return outcomes
 
 
 def held_bytes(device: torch.device) -> int:
@@ -46,6 +52,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("operators", nargs="*", help="default: all")
     parser.add_argument("--backend", action="append", choices=("cuda", "triton"))
     parser.add_argument("--trials", type=int, default=250, help="for each operator and backend")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no trial after this")
     parser.add_argument("--threads", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
@@ -62,14 +69,15 @@ def main(arguments: list[str]) -> int:
     start, before = time.monotonic(), held_bytes(options.device)
     shares = [trials[thread :: options.threads] for thread in range(options.threads)]
     with ThreadPoolExecutor(options.threads) as pool:
-        results = pool.map(failures_of, shares, [options.device] * options.threads)
-        failures = [failure for share in results for failure in share]
+        run_share = partial(run, device=options.device, deadline=start + options.seconds)
+        outcomes = dict(item for share in pool.map(run_share, shares) for item in share.items())
     growth = held_bytes(options.device) - before
+    failures = [failure for failure in outcomes.values() if failure]
     print(*failures, sep="\n")
-    counts = ", ".join(f"{n} of {name}" for name, n in Counter(t[0] for t in trials).items())
-    print(f"{len(trials)} trials ({counts}) in {time.monotonic() - start:.0f} s")
+    counts = ", ".join(f"{n} of {name}" for name, n in Counter(t[0] for t in outcomes).items())
+    print(f"{len(outcomes)} trials ({counts}) in {time.monotonic() - start:.0f} s")
     print(f"{len(failures)} failed; memory grew by {growth} bytes")
-    return int(bool(failures) or growth > 0)
+    return int(bool(failures) or growth > 0 or not outcomes)
 
 
 if __name__ == "__main__":

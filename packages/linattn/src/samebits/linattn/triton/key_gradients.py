@@ -153,7 +153,7 @@ def _key_gradients(
         de = tl.dot(load_block(of_residuals, block, row, start + row, CHUNK, V), state, de)
     de *= -_decays(gates, spans, _THROUGH)
     factor = load_factors(b, None, chunk, head, column, K, CHANNEL_FACTORS)
-    eraser = (key.to(tl.float32) * factor).to(key.dtype)
+    eraser = (key.to(tl.float32) * factor).to(tl.float32 if CHANNEL_GATES else key.dtype)
     de, dk, of_sums = _pairs(of_erases, block, eraser, key, gates, spans, de, dk, of_sums)
     factor = load_factors(b, None, chunk, head, column, K, CHANNEL_FACTORS)
     store_rows(of_k, chunk, head, column, tl.fma(factor, de, dk), K)
@@ -212,7 +212,9 @@ def _pairs(
             decay = decays.level_decays(spans, gates, level)
             later = (row[:, None] >> level & 1).to(tl.float32)
             earlier = 1.0 - later
-            operand = (tl.where(later != 0, x, key).to(tl.float32) * decay).to(key.dtype)
+            operand = (tl.where(later != 0, x, key.to(x.dtype)).to(tl.float32) * decay).to(
+                key.dtype
+            )
             of_operand = tl.dot(load_level(matrices, block, level), operand)
             of_sums = tl.fma(operand.to(tl.float32) * of_operand, later - earlier, of_sums)
             of_operand *= decay
