@@ -124,6 +124,12 @@ CASES = [
         partial(_general, (2, 3, 72), (2,), 70, 2, **_all(_BF16, _FUSED), norm="rms"),
         bound(_BF16, 4),
     ),
+    _case(  # wide enough for the audit to see spills, if Triton gives each thread the whole row
+        "fused layer bf16",
+        gated_residual_modulate,
+        partial(_general, (2, 2, 520), (2,), 80, **_all(_BF16, _FUSED)),
+        bound(_BF16, 4),
+    ),
     _case("special rows", adaln, _special, None),
 ]
 

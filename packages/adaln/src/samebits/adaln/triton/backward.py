@@ -133,14 +133,15 @@ def _one_token(
         of_weight += g * n
         g *= weight
         gn = tl.where(column < WIDTH, g * n, 0.0)
+        # `tl.sum` makes a lone value a scalar. Broadcast as a tensor, it can give each thread the
+        # whole row, and then take minutes to compile.
         if CENTRED:
             both = _pairwise_sums(tl.join(tl.where(column < WIDTH, g, 0.0), gn))
-            mean_g, mean_gn = tl.split(both * (1.0 / WIDTH))
-            g -= mean_g
+            sum_g, sum_gn = tl.split(both)
+            g -= tl.sum(sum_g) * (1.0 / WIDTH)
         else:
-            mean_gn = tl.reshape(_pairwise_sums(tl.reshape(gn, (gn.shape[0], 1))), (1,)) * (
-                1.0 / WIDTH
-            )
+            sum_gn = tl.reshape(_pairwise_sums(tl.reshape(gn, (gn.shape[0], 1))), (1,))
+        mean_gn = tl.sum(sum_gn) * (1.0 / WIDTH)
         grad = (g - n * mean_gn) * rstd + 0.0
     if operands.branch is not None:
         grad = rounded(grad, operands.grad_x) + tl.load(state + 3)

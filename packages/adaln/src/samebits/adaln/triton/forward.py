@@ -61,7 +61,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
 @triton.jit
 def _mean(values: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     total = tree_sum(tl.where(column < WIDTH, values, 0.0)[None, :])
-    return tl.div_rn(total, WIDTH * 1.0)
+    return tl.div_rn(tl.sum(total), WIDTH * 1.0)  # as a scalar, which imposes no layout
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def _modulate(
             bits = load_bits(gate, place, column, WIDTH, ALIGNED)
             store_row(gate_copy, place[0], column, bits, WIDTH, ALIGNED)
 
-    mean, rstd = tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32)
+    mean, rstd = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     if y is not None:
         if CENTRED:
             mean = _mean(values, column, WIDTH)
