@@ -81,9 +81,8 @@ def draw_chart(benchmarks: list[Benchmark], title: str, path: Path) -> None:
                 points[label].append((ratios[label], row))
         for label, (marker, colour) in styles.items():
             area = 14 if label == "CUDA" else 30
-            axis.scatter(
-                *zip(*points[label], strict=True), area, colour, marker=marker, label=label
-            )
+            across, down = ([point[at] for point in points[label]] for at in (0, 1))
+            axis.scatter(across, down, area, colour, marker=marker, label=label)
         axis.axvline(1, color="black", linewidth=0.8)
         axis.set(title=direction, xscale="log", xlabel="GPU time over the memory limit")
         axis.set_xticks((1, 2, 5, 10, 20, 50), ("1", "2", "5", "10", "20", "50"))

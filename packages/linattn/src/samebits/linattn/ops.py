@@ -72,7 +72,7 @@ def gdn(
         use_beta_sigmoid_in_kernel: take the sigmoid of beta, doubled if `allow_neg_eigval`.
         save_states: keep each chunk's state for backward, which otherwise recomputes it.
         validate: on a GPU, wait and raise for bad offsets or slots; else their output is NaN.
-        backend: "triton" or "reference". None takes the fastest.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
     """
     call = checked_call(
         "gdn",

@@ -27,7 +27,7 @@ def _eager_gpt_oss(gate_up: Tensor) -> Tensor:
     """With plain clamps, which are faster than the oracle's."""
     limit = GPT_OSS["limit"]
     gate, up = gate_up[..., ::2].clamp(max=limit), gate_up[..., 1::2].clamp(-limit, limit)
-    return oracle.swiglu(gate, up, **GPT_OSS | {"limit": None})
+    return oracle.swiglu(gate, up, alpha=GPT_OSS["alpha"], up_offset=GPT_OSS["up_offset"])
 
 
 def _liger() -> Callable[..., Any]:

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+from benchmark_page import MARK, main
+
+
+def report(path, passed=True):
+    def entry(name, *times):
+        timings = {
+            direction: {"gpu_us": us, "wall_us": us + 1, "peak_bytes": 2**21, "share_of_limit": 0.5}
+            for direction, us in zip(("forward", "with backward"), times, strict=False)
+        }
+        return {"contender": name, "timings": timings}
+
+    large = [
+        entry("memory limit", 50, 100),
+        entry("cuda", 60, 1200),
+        entry("peer", 70),
+        entry("no"),
+    ]
+    small = [entry("memory limit", 4), entry("cuda", 5)]
+    cases = [("large", large), ("small", small)]
+    benchmarks = [{"operator": "op", "case": name, "entries": each} for name, each in cases]
+    environment = {"device": "card", "torch": "2", "triton": "3"}
+    document = {"environment": environment, "passed": passed, "benchmarks": benchmarks}
+    (path / "report.json").write_text(json.dumps(document))
+    return [path / "report.json"]
+
+
+def test_the_tables_replace_the_old_ones_below_the_prose(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text(f"prose\n{MARK}\nold figures\n")
+    with pytest.raises(SystemExit, match="must have passed"):
+        main(report(tmp_path, passed=False), tmp_path)
+    main(report(tmp_path), tmp_path)
+    lines = page.read_text("utf-8").splitlines()
+    assert lines[:2] == ["prose", MARK]
+    assert "old figures" not in lines
+    assert "| large | 50.0 / 100 | 60.0 / 1,200 | 70.0 |" in lines
+    assert lines[lines.index("| Wall µs | CUDA |") + 2] == "| small | 6.0 |"
+    assert "op: large" in (tmp_path / "benchmarks.svg").read_text("utf-8")
