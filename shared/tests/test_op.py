@@ -105,9 +105,10 @@ from samebits.core.suite import installed_suites
 suites = installed_suites()
 assert "triton" not in sys.modules and not torch.cuda.is_initialized()
 if os.fork() == 0:
+    torch.set_num_threads(1)  # as a DataLoader's worker does: OpenMP's threads don't survive a fork
     for suite in suites:
         suite.cases[0].run(**suite.cases[0].inputs_on(torch.device(sys.argv[1])))
     os._exit(0)
 sys.exit(os.wait()[1] != 0)
 """
-    subprocess.run([sys.executable, "-c", program, str(device)], check=True)
+    subprocess.run([sys.executable, "-c", program, str(device)], check=True, timeout=120)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import triton
 
 from samebits.core.suite import installed_suites
 
@@ -17,7 +18,7 @@ def test_the_audit_catches_planted_faults(tmp_path):
     audit = runpy.run_path(str(TOOLS / "audit.py"))
     # Triton ships the assembler, so this needs no nvcc.
     ptx, binary = TOOLS / "tests" / "planted.ptx", tmp_path / "planted.cubin"
-    ptxas = audit["triton"].knobs.nvidia.ptxas.path
+    ptxas = triton.knobs.nvidia.ptxas.path
     subprocess.run([ptxas, "-arch=sm_90", ptx, "-o", binary], check=True)
 
     def faults(portable):
