@@ -8,12 +8,15 @@ them.
 
 import argparse
 import importlib
+import multiprocessing
 import pkgutil
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -105,28 +108,37 @@ def kernels_of(package: str) -> set[Kernel]:
     return {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
 
 
+def report(name: str, verbose: bool) -> bool:
+    """Prints one operator's findings, and returns whether it is clean."""
+    (suite,), lines, clean = installed_suites([name]), [], True
+    for backend, audit in (("cuda", audit_cuda), ("triton", audit_triton)):
+        if not has_backend(suite.operator.package, backend):
+            continue
+        kernels = list(audit(suite))
+        faulty = [kernel for kernel in kernels if kernel.faults]
+        most = max(kernel.registers for kernel in kernels)
+        lines.append(
+            f"{name} {backend}: {len(kernels)} kernels, at most {most} registers, "
+            f"{len(faulty)} faulty"
+        )
+        for kernel in kernels if verbose else faulty:
+            lines.append(
+                "; ".join([f"  {kernel.name}: {kernel.registers} registers", *kernel.faults])
+            )
+        clean = clean and not faulty
+    print(*lines, sep="\n", flush=True)
+    return clean
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", help="default: all")
     parser.add_argument("--verbose", action="store_true", help="list each kernel's registers")
     arguments = parser.parse_args()
-    failed = False
-    for suite in installed_suites(arguments.operators):
-        for backend, audit in (("cuda", audit_cuda), ("triton", audit_triton)):
-            if not has_backend(suite.operator.package, backend):
-                continue
-            kernels = list(audit(suite))
-            faulty = [kernel for kernel in kernels if kernel.faults]
-            most = max(kernel.registers for kernel in kernels)
-            print(
-                f"{suite.operator.name} {backend}: {len(kernels)} kernels, "
-                f"at most {most} registers, {len(faulty)} faulty",
-                flush=True,
-            )
-            for kernel in kernels if arguments.verbose else faulty:
-                print(f"  {kernel.name}: {kernel.registers} registers", *kernel.faults, sep="; ")
-            failed = failed or bool(faulty)
-    return int(failed)
+    names = [suite.operator.name for suite in installed_suites(arguments.operators)]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        clean = list(pool.map(partial(report, verbose=arguments.verbose), names))
+    return int(not all(clean))
 
 
 if __name__ == "__main__":

@@ -107,10 +107,16 @@ __device__ __forceinline__ void modulate(Floats& values, Row weight, Row scale, 
   store<Aligned>(y, column, width, values);
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr int kTightestBound = 768;
+#else
+constexpr int kTightestBound = 640;  // Ampere's code would spill at 80 registers
+#endif
+
 // Grid: tokens. T is the type of x and the branch, and U that of the tables; void leaves it open.
 // Blocks have at most 512 threads: the higher bounds hold kernels to 80 and 96 registers.
 template <typename T, typename U, bool Aligned, bool Residual>
-__global__ void __launch_bounds__(kNarrow<U>   ? 768
+__global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
                                   : kNarrow<T> ? 640
                                                : 512,
                                   1) forward_kernel(Forward call) {

@@ -65,7 +65,7 @@ def _room_for_gradients(call: AttendGrad, x: Features, out: InputGrads) -> Featu
     One value a head gets a term from each block of key channels, and beta one more as w.
     """
     per_head, key_dim = x.v.shape[:3], x.k.shape[3]
-    parts = triton.cdiv(key_dim, key_block(x.g))
+    parts = triton.cdiv(key_dim, key_block(x))
 
     def room(width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return x.k.new_empty((*per_head, width), dtype=dtype)

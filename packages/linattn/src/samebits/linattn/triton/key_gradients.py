@@ -31,9 +31,10 @@ from samebits.linattn.triton.value_gradients import InnerGradients
 _THROUGH, _AFTER = tl.constexpr(0), tl.constexpr(1)
 
 
-def key_block(g: Tensor) -> int:
+def key_block(x: Features) -> int:
     """The channels of a program. With a gate for each, registers hold only half as many."""
-    return COLUMNS.value // (1 if g.ndim == 3 else 2)
+    half = COLUMNS.value // 2
+    return half if x.g.ndim == 4 or x.k.shape[3] <= half else COLUMNS.value
 
 
 def key_gradients(
@@ -50,7 +51,7 @@ def key_gradients(
     chunks, heads, value_dim, key_dim = states.shape
     if chunks:
         binary = _key_gradients(
-            (chunks * heads * triton.cdiv(key_dim, key_block(x.g)),),
+            (chunks * heads * triton.cdiv(key_dim, key_block(x)),),
             **{name: view(getattr(x, name)) for name in "qkgb"},
             **{f"of_{name}": view(getattr(grads, name)) for name in "qkgb"},
             **inner._asdict(),
@@ -65,7 +66,7 @@ def key_gradients(
             scale=scale,
             K=key_dim,
             V=value_dim,
-            BK=key_block(x.g),
+            BK=key_block(x),
             CHANNEL_GATES=x.g.ndim == 4,
             CHANNEL_FACTORS=x.b.ndim == 4,
             num_stages=1,
