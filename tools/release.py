@@ -53,11 +53,14 @@ def faults_of_source(package: Package) -> Iterator[str]:
 
 
 def faults_of_golden_hashes(package: Package) -> Iterator[str]:
-    """Every set that was ever committed must live on, in some file of the package."""
+    """Each set committed since the project has had releases must live on, in some file."""
     current = [json.loads(path.read_text()) for path in package.folder.glob("src/**/golden.json")]
     pattern = f"{package.folder.relative_to(package.root).as_posix()}/src/*golden.json"
     options = ("--format=%h", "--name-only", "--no-renames", "--diff-filter=AM")
-    for line in package.git("log", *options, "--", pattern).split():
+    since = package.git("log", "-1", "--format=%h", "--diff-filter=A", "--", "tools/release.py")
+    spans = [(f"{since}..",), ("-1", since)] if since else [()]
+    logs = [package.git("log", *options, *span, "--", pattern) for span in spans]
+    for line in " ".join(logs).split():
         if "/" not in line:
             commit = line
             continue

@@ -88,3 +88,13 @@ def test_deleted_hashes_and_a_tag_on_a_later_commit_are_refused(repository, caps
     errors = capsys.readouterr().err
     assert "no higher contract number: first" in errors
     assert "raise the version" in errors
+
+
+def test_hashes_count_from_the_commit_that_added_the_tool(repository):
+    repository.commit(first="bb")
+    (repository.root / "tools").mkdir()
+    (repository.root / "tools/release.py").touch()
+    repository.commit(first="bb")
+    assert repository.release() == 0
+    repository.commit(first="aa")
+    assert repository.release() == 1
