@@ -1,9 +1,8 @@
-"""Rewrites the tables of docs/benchmarks.md, and its chart, from `samebits bench --json`."""
+"""Rewrites the tables of docs/benchmarks.md, and its chart, from `samebits bench --output`."""
 
 import argparse
 import json
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- Below this line, tools/benchmark_page.py writes the page. -->"
 DIRECTIONS = ("forward", "with backward")
 NAMES = {LIMIT: "Limit", "cuda": "CUDA", "triton": "Triton"}
+CAUSES = {"not installed": "wasn't installed", "differs from eager": "differed from eager PyTorch"}
 HOST_BOUND_BELOW = 12  # microseconds of limit
 
 Benchmark = dict[str, Any]
@@ -55,13 +55,26 @@ def peak(timings: dict[str, Any]) -> str:
     return " / ".join(f"{timing['peak_bytes'] / 2**20:,.0f}" for timing in timings.values())
 
 
+def problems(benchmarks: list[Benchmark]) -> Iterator[str]:
+    """Why cells are empty. An error's own text is left out, since it may hold local paths."""
+    found: dict[str, None] = {}
+    for entry in (entry for benchmark in benchmarks for entry in benchmark["entries"]):
+        if problem := entry["problem"]:
+            what = entry["contender"] + ("'s backward" if entry["timings"] else "")
+            why = next((why for text, why in CAUSES.items() if text in problem), "raised an error")
+            found[f"{what} {why}"] = None
+    if found:
+        yield from (f"Not timed: {'; '.join(found)}.", "")
+
+
 def sections(benchmarks: list[Benchmark]) -> Iterator[str]:
-    for operator, group in groupby(benchmarks, lambda benchmark: benchmark["operator"]):
-        own = list(group)
+    for operator in dict.fromkeys(benchmark["operator"] for benchmark in benchmarks):
+        own = [benchmark for benchmark in benchmarks if benchmark["operator"] == operator]
         yield from (f"## {operator}", "")
         yield from table("GPU µs", own, times("gpu_us"), limit=True)
         yield from table("Wall µs", [b for b in own if is_host_bound(b)], times("wall_us"), False)
         yield from table("Peak MiB", [b for b in own if not is_host_bound(b)], peak, limit=False)
+        yield from problems(own)
 
 
 def draw_chart(benchmarks: list[Benchmark], title: str, path: Path) -> None:
@@ -100,7 +113,10 @@ def main(reports: list[Path], docs: Path = DOCS) -> None:
     environment = documents[0]["environment"]
     if any(not each["passed"] or each["environment"] != environment for each in documents):
         raise SystemExit("reports must have passed, on one device with the same versions")
-    benchmarks = [benchmark for each in documents for benchmark in each["benchmarks"]]
+    latest = {(b["operator"], b["case"]): b for each in documents for b in each["benchmarks"]}
+    benchmarks = list(latest.values())
+    if timed(benchmarks[0])[LIMIT]["forward"]["gpu_us"] is None:
+        raise SystemExit(f"reports must come from a GPU, got {environment['device']}")
     title = "{device}, torch {torch}, Triton {triton}".format(**environment)
     draw_chart(benchmarks, title, docs / "benchmarks.svg")
     page = docs / "benchmarks.md"
@@ -112,5 +128,5 @@ def main(reports: list[Path], docs: Path = DOCS) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reports", nargs="+", type=Path, help="JSON files from one card")
+    parser.add_argument("reports", nargs="+", type=Path, help="from one card; a later case wins")
     main(parser.parse_args().reports)

@@ -1,9 +1,11 @@
 import importlib
+import json
 from pathlib import Path
 
 import pytest
 
 import samebits
+from samebits.core.cli import main
 
 
 @pytest.fixture
@@ -17,3 +19,14 @@ def toy(monkeypatch, tmp_path):
     monkeypatch.setattr(module.TOY, "_usual", {})
     monkeypatch.setattr(module.TOY, "_warned", False)
     return module
+
+
+@pytest.fixture
+def run_json(capsys):
+    """Runs a command with --json, and returns its exit status and document."""
+
+    def run(*arguments):
+        status = main([*arguments, "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return run

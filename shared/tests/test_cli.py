@@ -1,16 +1,9 @@
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 
 from samebits.core.cli import main
-from samebits.core.suite import Peer
-
-
-def run_json(capsys, *arguments):
-    status = main([*arguments, "--json"])
-    return status, json.loads(capsys.readouterr().out)
 
 
 def failures(document):
@@ -18,8 +11,8 @@ def failures(document):
     return {(each["test"], each["direction"]) for each in findings if not each["passed"]}
 
 
-def test_check_reports_what_ran_and_what_could_not(toy, capsys):
-    status, document = run_json(capsys, "check", "toy", "--device", "cpu")
+def test_check_reports_what_ran_and_what_could_not(toy, capsys, run_json):
+    status, document = run_json("check", "toy", "--device", "cpu")
     assert status == 0
     assert [check["ran"] for check in document["checks"]] == [["triton"], ["reference"]]
     assert len({check["fingerprint"] for check in document["checks"]}) == 1
@@ -42,22 +35,22 @@ def test_check_reports_what_ran_and_what_could_not(toy, capsys):
     ],
     ids=["one ulp", "gradient", "batch", "nan", "crash"],
 )
-def test_check_finds_a_planted_fault(toy, capsys, monkeypatch, fault, expected):
+def test_check_finds_a_planted_fault(toy, capsys, run_json, monkeypatch, fault, expected):
     def multiply(call, out):
         out.y.copy_(fault(call.x * (call.x if call.other is None else call.other), call))
 
     monkeypatch.setattr("samebits.toy.reference.multiply", multiply)
-    status, document = run_json(capsys, "check", "toy", "--backend", "reference")
+    status, document = run_json("check", "toy", "--backend", "reference")
     assert status == 1
     assert failures(document) >= expected
     assert main(["check", "toy", "--backend", "reference"]) == 1
     assert "FAIL toy on reference" in capsys.readouterr().out
 
 
-def test_check_compares_a_cut_call_with_the_whole(toy, capsys, monkeypatch):
+def test_check_compares_a_cut_call_with_the_whole(toy, run_json, monkeypatch):
     cut = replace(toy.SUITE.cases[0], same_as=lambda x: toy.square(x) + 1)
     monkeypatch.setattr(toy, "SUITE", replace(toy.SUITE, cases=[cut]))
-    assert failures(run_json(capsys, "check", "toy")[1]) == {("split", "forward")}
+    assert failures(run_json("check", "toy")[1]) == {("split", "forward")}
 
 
 @pytest.mark.parametrize("command", ["info", "check", "bench"])
@@ -72,54 +65,22 @@ def test_a_named_backend_that_is_missing_fails(toy, command, capsys):
         (["check", "nothing"], "operator 'nothing' is not installed"),
         (["info", "--device", "abacus"], "can't use 'abacus'"),
         (["bench", "--rounds", "0"], "must be a positive integer"),
+        (["bench", "--output", "no/such/folder.json"], "must be in a folder that exists"),
+        (["bench", "--output", "."], "must be a regular file"),
+        (["bench", "--peer", "eager", "--no-peers"], "not allowed with"),
+        (["bench", "toy", "--peer", "keen", "--device", "cpu"], "no 'keen' on cpu, but eager"),
     ],
 )
-def test_bad_arguments_exit_with_2(arguments, message, capsys):
+def test_bad_arguments_exit_with_2(toy, arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert message in capsys.readouterr().err
 
 
-def test_info_shows_what_is_missing_and_what_is_qualified(toy, capsys):
+def test_info_shows_what_is_missing_and_what_is_qualified(toy, capsys, run_json):
     main(["check", "toy", "--qualify", "--backend", "reference"])
     capsys.readouterr()
-    status, document = run_json(capsys, "info", "toy")
+    status, document = run_json("info", "toy")
     assert status == 0
     assert [row["qualified"] for row in document["backends"]] == [False, False, True]
     assert "SAMEBITS_CUDA=on" in document["backends"][0]["not_installed"]
-
-
-def test_bench_times_both_directions_beside_the_limit(toy, capsys):
-    status, document = run_json(capsys, "bench", "toy", "--rounds", "2", "--device", "cpu")
-    entries = document["benchmarks"][0]["entries"]
-    assert status == 0
-    assert [entry["contender"] for entry in entries] == ["memory limit", "reference", "eager"]
-    for entry in entries:
-        assert list(entry["timings"]) == ["forward", "with backward"]
-        assert entry["timings"]["forward"]["wall_us"] > 0
-    assert main(["bench", "toy", "--case", "no such case"]) == 1
-
-
-def test_bench_refuses_to_time_a_wrong_result(toy, capsys, monkeypatch):
-    monkeypatch.setattr("samebits.toy.reference.multiply", lambda call, out: out.y.zero_())
-    status, document = run_json(capsys, "bench", "toy", "--rounds", "1", "--device", "cpu")
-    ours = document["benchmarks"][0]["entries"][1]
-    assert (status, ours["timings"]) == (1, {})
-    assert "differs from eager" in ours["problem"]
-
-
-@pytest.mark.gpu
-def test_bench_on_a_gpu_reports_time_memory_and_absent_peers(toy, capsys, monkeypatch):
-    peers = {
-        "absent": Peer(lambda: __import__("no_such_peer")),
-        "wrong": Peer(lambda: lambda x: -x),
-    }
-    benchmark = replace(toy.SUITE.benchmarks[0], peers=peers, compiled=False)
-    monkeypatch.setattr(toy, "SUITE", replace(toy.SUITE, benchmarks=[benchmark]))
-    status, document = run_json(capsys, "bench", "toy", "--rounds", "2")
-    entries = {entry["contender"]: entry for entry in document["benchmarks"][0]["entries"]}
-    assert status == 0
-    assert entries["triton"]["timings"]["forward"]["gpu_us"] > 0
-    assert entries["eager"]["timings"]["forward"]["peak_bytes"] == 2048
-    assert entries["absent"]["problem"].startswith("not installed")
-    assert "differs from eager" in entries["wrong"]["problem"]

@@ -4,27 +4,27 @@ import pytest
 from benchmark_page import MARK, main
 
 
-def report(path, passed=True):
-    def entry(name, *times):
+def report(path, passed=True, ours=60, name="report.json"):
+    def entry(name, *times, problem=""):
         timings = {
             direction: {"gpu_us": us, "wall_us": us + 1, "peak_bytes": 2**21, "share_of_limit": 0.5}
             for direction, us in zip(("forward", "with backward"), times, strict=False)
         }
-        return {"contender": name, "timings": timings}
+        return {"contender": name, "timings": timings, "problem": problem}
 
     large = [
         entry("memory limit", 50, 100),
-        entry("cuda", 60, 1200),
-        entry("peer", 70),
-        entry("no"),
+        entry("cuda", ours, 1200),
+        entry("peer", 70, problem="backward: OSError: /a/local/path"),
+        entry("no", problem="not installed (No module named 'no')"),
     ]
     small = [entry("memory limit", 4), entry("cuda", 5)]
     cases = [("large", large), ("small", small)]
     benchmarks = [{"operator": "op", "case": name, "entries": each} for name, each in cases]
     environment = {"device": "card", "torch": "2", "triton": "3"}
     document = {"environment": environment, "passed": passed, "benchmarks": benchmarks}
-    (path / "report.json").write_text(json.dumps(document))
-    return [path / "report.json"]
+    (path / name).write_text(json.dumps(document))
+    return [path / name]
 
 
 def test_the_tables_replace_the_old_ones_below_the_prose(tmp_path):
@@ -39,3 +39,12 @@ def test_the_tables_replace_the_old_ones_below_the_prose(tmp_path):
     assert "| large | 50.0 / 100 | 60.0 / 1,200 | 70.0 |" in lines
     assert lines[lines.index("| Wall µs | CUDA |") + 2] == "| small | 6.0 |"
     assert "op: large" in (tmp_path / "benchmarks.svg").read_text("utf-8")
+    assert "Not timed: peer's backward raised an error; no wasn't installed." in lines
+
+
+def test_a_case_measured_again_stands_once_with_its_later_figure(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text(MARK)
+    main(report(tmp_path) + report(tmp_path, ours=55, name="again.json"), tmp_path)
+    rows = [line for line in page.read_text("utf-8").splitlines() if "1,200" in line]
+    assert rows == ["| large | 50.0 / 100 | 55.0 / 1,200 | 70.0 |"]

@@ -16,6 +16,7 @@ import torch
 from filelock import FileLock
 
 from samebits.core.errors import QualificationError
+from samebits.core.files import write_atomically
 
 if TYPE_CHECKING:
     from samebits.core.dispatch import Operator
@@ -109,7 +110,7 @@ def update(proved: dict[Setup, str], failed: Iterable[Setup] = ()) -> None:
             kept = {}
         entries = [asdict(setup) | {"fingerprint": bits} for setup, bits in (kept | proved).items()]
         record = {"format": FORMAT, "entries": entries, "checksum": _checksum(entries)}
-        _write_atomically(path, json.dumps(record, indent=2) + "\n")
+        write_atomically(path, json.dumps(record, indent=2) + "\n")
 
 
 def device_name(device: torch.device) -> str:
@@ -148,15 +149,3 @@ def _build_digest(package: str) -> str:
     files = {path for folder in folders for kind in ("*.py", "*.so") for path in folder.rglob(kind)}
     digests = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files)
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + ".tmp")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -107,6 +107,7 @@ class Benchmark:
     compiled: bool = True  # whether torch.compile of `eager` is a contender
     times_eager: bool = True  # else it only checks the others' results
     tolerance: float = 2e-2  # between contenders, relative to a tensor's largest value
+    period: int = 1  # calls after which its cost repeats; a sample is the mean over them
 
 
 @dataclass(frozen=True)

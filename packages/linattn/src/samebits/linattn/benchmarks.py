@@ -3,7 +3,7 @@
 import importlib
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,6 +19,7 @@ from samebits.linattn.samples import FUNCTIONS, cache_for
 
 RAGGED = [5000, 17, 3100, 900, 64, 4303, 1, 2999]
 _FLA_NAMES = {"gdn": "gated_delta_rule", "kda": "kda", "gdn2": "gdn2"}
+_CUDNN_NAMES = {"gdn": "gated_delta_net", "kda": "kimi_delta_attention"}  # those for Hopper
 
 
 def _inputs(
@@ -54,7 +55,7 @@ def _ours(rule: str, **inputs: Any) -> Tensor:
 
 
 class _Decoder:
-    """Appends the same token again and again, so that its timings cover a chunk's positions."""
+    """Appends the same token again and again, and so goes through a chunk's positions."""
 
     def __init__(self, rule: str) -> None:
         self.rule = rule
@@ -126,12 +127,47 @@ def _fla_decode(rule: str, shape: tuple[int, ...]) -> Callable[..., Any]:
     return lambda **inputs: function(**inputs, initial_state=state, output_final_state=True)[0]
 
 
+def _flash_qla() -> Callable[..., Any]:
+    from flash_qla import chunk_gated_delta_rule
+
+    # Its automatic split drops decayed history, and depends on the batch.
+    return lambda **inputs: chunk_gated_delta_rule(**inputs, auto_cp=False)[0]
+
+
+def _cudnn(rule: str) -> Callable[..., Any]:
+    """It takes packed tokens only, and on Hopper a float32 beta."""
+    function = getattr(importlib.import_module("cudnn.linear_attention.ops"), _CUDNN_NAMES[rule])
+
+    @cache
+    def even_offsets(batch: int, length: int, device: torch.device) -> Tensor:
+        return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        offsets = even_offsets(*q.shape[:2], q.device) if cu_seqlens is None else cu_seqlens
+        packed = (x.flatten(0, 1) for x in (q, k, v, g, beta.float()))
+        return function(*packed, offsets)[0].view_as(v)
+
+    return run
+
+
+def _training_peers(rule: str, fused: bool) -> dict[str, Peer]:
+    peers = {"FLA": Peer(partial(_fla_chunk, rule))}
+    if rule == "gdn" and not fused:
+        peers["FlashQLA"] = Peer(_flash_qla)
+    if rule in _CUDNN_NAMES and not fused:
+        peers["cuDNN"] = Peer(partial(_cudnn, rule))
+    return peers
+
+
 def _training(
     rule: str,
     lengths: tuple[int, int] | list[int],
     heads: tuple[int, int] = (32, 32),
     width: int = 128,
     fused: bool = False,
+    with_peers: bool = True,
 ) -> Benchmark:
     inputs = partial(_inputs, rule, lengths, heads, width, fused)
     tokens = sum(lengths) if isinstance(lengths, list) else lengths[0] * lengths[1]
@@ -149,8 +185,7 @@ def _training(
         Traffic(read, output),
         Traffic(read + output, read),
         differentiable=(*floats, *(("A_log", "dt_bias") if fused else ())),
-        # FLA refuses its GDN backward on Hopper with Triton 3.4 to 3.7.0.
-        peers={"FLA": Peer(partial(_fla_chunk, rule), has_backward=rule != "gdn")},
+        peers=_training_peers(rule, fused) if with_peers else {},
         small=width < 128,
         times_eager=width < 128,  # its loop over the chunks only measures Python
         compiled=False,
@@ -165,8 +200,10 @@ def _decode(rule: str, sequences: int) -> Benchmark:
         partial(_inputs, rule, (sequences, 1), (32, 32), 128, False),
         _eager,
         Traffic(torch.Size(shape).numel() * 4, 0),
-        peers={"FLA": Peer(partial(_fla_decode, rule, shape), has_backward=False)},
+        peers={"FLA": Peer(partial(_fla_decode, rule, shape))},
         compiled=False,
+        times_eager=False,  # it starts from no state, so it does less
+        period=CHUNK,
     )
 
 
@@ -175,7 +212,13 @@ BENCHMARKS = [
     _training("gdn", (1, 16384)),
     _training("gdn", (4, 4096), heads=(16, 32), fused=True),  # Qwen3.5
     _training("gdn", RAGGED),
-    _training("gdn", (1, 128), heads=(2, 2), width=32),
-    _decode("gdn", 128),
+    # These show how time and memory grow. A peer would tune itself again for their heads.
+    *(
+        _training(rule, (1, length), heads=(8, 8), with_peers=False)
+        for rule in FUNCTIONS
+        for length in (16_000, 160_000)
+    ),
+    _training("gdn", (1, 128), heads=(2, 2), width=32, with_peers=False),
+    *(_decode(rule, 128) for rule in FUNCTIONS),
     _decode("gdn", 1),
 ]

@@ -1,6 +1,6 @@
 """Finds who can run a benchmark, and checks their results before any is timed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ class Contender:
     name: str
     ours: bool
     peer: Peer
-    run: Callable[..., Any] | None = None  # set once its results have passed
+    run: Callable[..., Any] | None = None  # set once its outputs have passed
+    with_backward: bool = False  # and its gradients
     problem: str = ""
 
 
@@ -51,41 +52,56 @@ class Workload:
         return Results(outputs, list(torch.autograd.grad(used, [*self.leaves.values()], upstream)))
 
 
+def peers_of(benchmark: Benchmark, device: torch.device) -> dict[str, Peer]:
+    peers = {"eager": Peer(lambda: benchmark.eager)} if benchmark.times_eager else {}
+    if device.type == "cuda":
+        if benchmark.compiled:
+            peers["compiled"] = Peer(partial(_compiled, benchmark.eager))
+        peers |= benchmark.peers
+    return peers
+
+
 def checked_contenders(
-    suite: Suite, workload: Workload, backends: Sequence[str], with_peers: bool
+    suite: Suite, workload: Workload, backends: Sequence[str], peers: Mapping[str, Peer]
 ) -> list[Contender]:
-    """Ours must be close to eager PyTorch and, if portable, to each other in every bit."""
+    """All must be close to eager PyTorch, and a portable operator's backends equal in every bit."""
     benchmark = workload.benchmark
     contenders = [
         Contender(name, True, Peer(partial(partial, benchmark.run, backend=name)))
         for name in backends
     ]
-    if with_peers:
-        peers = {"eager": Peer(lambda: benchmark.eager)} if benchmark.times_eager else {}
-        if workload.device.type == "cuda":
-            if benchmark.compiled:
-                peers["compiled"] = Peer(partial(_compiled, benchmark.eager))
-            peers |= benchmark.peers
-        contenders += [Contender(name, False, peer) for name, peer in peers.items()]
+    contenders += [Contender(name, False, peer) for name, peer in peers.items()]
+    expected = _results(workload, benchmark.eager, benchmark.backward is not None)
+    first_of_ours: list[Results] = []
 
-    expected = _results(workload, benchmark.eager, has_backward=True)
-    first_of_ours = None
+    def check(contender: Contender, run: Callable[..., Any], with_backward: bool) -> None:
+        try:
+            results = _results(workload, run, with_backward)
+            _assert_close(results, expected, benchmark.tolerance)
+        finally:
+            if contender.peer.overwrites_inputs:
+                workload.refresh()
+        if contender.ours and suite.golden is not None:
+            first_of_ours[:] = first_of_ours or [results]
+            assert_same_bits(results, first_of_ours[0], label="against the first backend")
+        contender.run, contender.with_backward = run, with_backward
+
     for contender in contenders:
+        with_backward = benchmark.backward is not None and contender.peer.has_backward
         try:
             run = contender.peer.load()
-            results = _results(workload, run, contender.peer.has_backward)
-            _assert_close(results, expected, benchmark.tolerance)
-            if contender.ours and suite.golden is not None:
-                first_of_ours = first_of_ours or results
-                assert_same_bits(results, first_of_ours, label="against the first backend")
-            contender.run = run
-        except ImportError as error:
-            contender.problem = f"not installed ({error})"
+            if with_backward and not contender.ours:  # its forward is timed if only this passes
+                check(contender, run, with_backward=False)
+            check(contender, run, with_backward)
         except Exception as error:  # a peer may fail in any way; the others still get their turn
-            contender.problem = f"{type(error).__name__}: {error}"
-        if contender.peer.overwrites_inputs:
-            workload.refresh()
+            contender.problem = ("backward: " if contender.run else "") + problem_of(error)
     return contenders
+
+
+def problem_of(error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return f"not installed ({error})"
+    return f"{type(error).__name__}: {error}"
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,8 +109,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
-def _results(workload: Workload, run: Callable[..., Any], has_backward: bool) -> Results:
-    if has_backward and workload.benchmark.backward:
+def _results(workload: Workload, run: Callable[..., Any], with_backward: bool) -> Results:
+    if with_backward:
         outputs, grads = workload.both(run)
         return Results([output.detach() for output in outputs], grads)
     return Results(tensors_of(workload.forward(run)), [])

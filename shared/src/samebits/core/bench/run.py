@@ -1,7 +1,7 @@
 """Times a benchmark's contenders in turns, so that heat and clocks treat all alike."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +10,7 @@ import torch
 from samebits.core.bench.clock import Clock
 from samebits.core.bench.contenders import Workload, checked_contenders
 from samebits.core.bench.limit import bare_traffic
-from samebits.core.suite import Benchmark, Suite
+from samebits.core.suite import Benchmark, Peer, Suite
 
 LIMIT = "memory limit"
 _SLOW_MICROSECONDS = 30_000  # such a call sits out two rounds in three
@@ -30,7 +30,7 @@ class Timing:
 class Entry:
     contender: str
     ours: bool
-    problem: str = ""  # why it wasn't timed
+    problem: str = ""  # why it, or its backward, wasn't timed
     timings: dict[str, Timing] = field(default_factory=dict)  # "forward", "with backward"
 
 
@@ -49,9 +49,8 @@ def run_benchmark(
     benchmark: Benchmark,
     device: torch.device,
     backends: Sequence[str],
-    *,
-    rounds: int = 15,
-    with_peers: bool = True,
+    peers: Mapping[str, Peer],
+    rounds: int,
 ) -> list[Entry]:
     workload, limit = Workload(benchmark, device), Entry(LIMIT, ours=False)
     entries = [limit]
@@ -59,20 +58,20 @@ def run_benchmark(
     if benchmark.backward:
         both = bare_traffic([benchmark.forward, benchmark.backward], device)
         series.append(_Series(limit, "with backward", both))
-    for contender in checked_contenders(suite, workload, backends, with_peers):
+    for contender in checked_contenders(suite, workload, backends, peers):
         entries.append(entry := Entry(contender.name, contender.ours, contender.problem))
         if contender.run is None:
             continue
         restore = workload.refresh if contender.peer.overwrites_inputs else None
         series.append(_Series(entry, "forward", partial(workload.forward, contender.run), restore))
-        if benchmark.backward and contender.peer.has_backward:
+        if contender.with_backward:
             call = partial(workload.both, contender.run)
             series.append(_Series(entry, "with backward", call, restore))
-    _measure(series, Clock(device), rounds)
+    _measure(series, Clock(device), rounds, benchmark.period)
     return entries
 
 
-def _measure(series: list[_Series], clock: Clock, rounds: int) -> None:
+def _measure(series: list[_Series], clock: Clock, rounds: int, period: int) -> None:
     for each in series:
         each.call()
     estimates = [clock.wall_time(each.call, 2) for each in series]
@@ -81,8 +80,10 @@ def _measure(series: list[_Series], clock: Clock, rounds: int) -> None:
             if estimate > _SLOW_MICROSECONDS and turn % 3:
                 continue
             if clock.on_gpu:
-                each.gpu.append(clock.gpu_time(each.call, estimate))
-            each.wall.append(clock.wall_time(each.call, clock.repeats_for(estimate)))
+                samples = [clock.gpu_time(each.call, estimate) for _ in range(period)]
+                each.gpu.append(statistics.fmean(samples))
+            repeats = period * clock.repeats_for(period * estimate)
+            each.wall.append(clock.wall_time(each.call, repeats))
             if each.restore:
                 each.restore()
 

@@ -39,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         suites = installed_suites(arguments.operators)
     except LookupError as error:
         parser.error(str(error))
-    return arguments.run(suites, arguments)
+    try:
+        return arguments.run(suites, arguments)
+    except argparse.ArgumentTypeError as error:  # one that depends on the other arguments
+        parser.error(str(error))
 
 
 def _device(name: str) -> torch.device:

@@ -46,8 +46,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def as_json(document: dict[str, Any]) -> str:
+    return json.dumps(_without_infinities(document), indent=2, allow_nan=False)
+
+
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(_without_infinities(document), indent=2, allow_nan=False))
+    print(as_json(document))
 
 
 def progress(message: str) -> None:

@@ -58,18 +58,23 @@ def _trl(*more: str) -> Callable[..., Any]:
     return run
 
 
+def _cut_cross_entropy() -> Callable[..., Any]:
+    from cut_cross_entropy import linear_cross_entropy
+
+    run = partial(linear_cross_entropy, reduction="none", filter_eps=None)  # drop no gradient
+    return lambda hidden, weight, targets: -run(hidden, weight, targets)
+
+
 def _benchmark(kind: str, rows: int, with_backward: bool) -> Benchmark:
     size = (rows + QWEN_VOCABULARY) * DEPTH * 2
     run: Callable[..., Any]
     eager: Callable[..., Any]
     if kind == "selected":
-        run, eager, peers = linear_logprob, _eager, {"TRL": Peer(_trl)}
+        run, eager = linear_logprob, _eager
+        peers = {"TRL": Peer(_trl), "cut-cross-entropy": Peer(_cut_cross_entropy)}
     elif kind == "with entropy":
-        run, eager, peers = (
-            _with_entropy,
-            _eager_with_entropy,
-            {"TRL": Peer(partial(_trl, "entropy"))},
-        )
+        run, eager = _with_entropy, _eager_with_entropy
+        peers = {"TRL": Peer(partial(_trl, "entropy"))}
     else:
         run, eager, peers = _project, _bare_product, {}
     return Benchmark(
