@@ -65,6 +65,14 @@ def test_tracers_see_one_op_and_meta_tensors_run_nothing(toy):
     assert records == []
 
 
+def test_a_backend_never_sees_a_lazy_negation(toy, monkeypatch):
+    def reads_memory(call, out):
+        out.y.copy_(torch.from_numpy(call.x.detach().numpy()))
+
+    monkeypatch.setattr("samebits.toy.reference.multiply", reads_memory)
+    assert toy.square(torch.complex(X, X).conj().imag).tolist() == [-1, -2, -3]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(toy, reentrant):
     x = X.clone().requires_grad_()

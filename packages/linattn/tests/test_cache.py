@@ -184,3 +184,11 @@ def test_a_cache_refuses_other_calls(run):
     with use_backend("reference"), pytest.raises(BackendError, match="this call has reference"):
         gdn(**inputs, cache=cache)
     assert not cache.lengths.any()
+
+
+def test_slots_given_as_numbers_ignore_the_default_device(run):
+    inputs = run.moved(sample("gdn", (1, 2)))
+    cache = cache_for("gdn", 2, inputs)
+    with torch.device("meta"):
+        gdn(**inputs, cache=cache, slots=[1])
+    assert cache.lengths.tolist() == [0, 2]

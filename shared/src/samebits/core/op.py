@@ -91,14 +91,17 @@ class Op(Generic[Call, Out]):
         self, call: Call, named: str | None, choice: Choice | None = None, traces: Traces = ()
     ) -> Out:
         """Takes the cheapest path that serves the call: torch's dispatcher costs about 50 us."""
-        if library.tracing():
+        if library.tracing() or getattr(call[0], "is_meta", False):
             return self._through_library(call, named)
         needs_grad = False
         for position in self._tensor_positions:
             tensor = call[position]
             if tensor is not None:
-                if type(tensor) not in library.PLAIN_TENSORS or tensor.is_meta:
+                if type(tensor) not in library.PLAIN_TENSORS:
                     return self._through_library(call, named)
+                if tensor.is_neg():  # as `z.conj().imag` is: its memory has the other sign
+                    fields = (*call[:position], tensor.resolve_neg(), *call[position + 1 :])
+                    call = self.call_type._make(fields)
                 needs_grad = needs_grad or tensor.requires_grad
         choice = choice or self._choose(call, named)
         if (needs_grad and torch.is_grad_enabled()) or library.in_forward_mode():

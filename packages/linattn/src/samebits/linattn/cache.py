@@ -9,7 +9,14 @@ from torch import Tensor
 from samebits.core import BackendError
 from samebits.core.arguments import check_choice, check_device, check_integer, check_tensor
 from samebits.core.settings import requested_backend
-from samebits.linattn.calls import Append, Appended, Attend, sequence_count, state_dtype
+from samebits.linattn.calls import (
+    SHARED_FIELDS,
+    Append,
+    Appended,
+    Attend,
+    sequence_count,
+    state_dtype,
+)
 from samebits.linattn.checks import DTYPES, INDICES, check_floats, check_slot_values
 from samebits.linattn.contract import CHUNK, LINATTN, RULES
 from samebits.linattn.steps import APPEND
@@ -150,9 +157,8 @@ class StateCache:
         return Attend(k, k, v, g, b, w, None, None, None, *unfused, None, True, 0, False, False)
 
     def _append(self, call: Attend, slots: Tensor | None) -> Appended:
-        *shared, _, with_final_state, _, _, validate = call
-        fields = (*shared, slots, with_final_state, validate, self._states, self._lengths)
-        return APPEND[self.rule](Append._make((*fields, *self._held)), self.backend)
+        own = slots, call.with_final_state, call.validate, self._states, self._lengths, *self._held
+        return APPEND[self.rule](Append._make(call[: len(SHARED_FIELDS)] + own), self.backend)
 
     def _tensor(self, name: str, slots: Any, distinct: bool) -> Tensor:
         if isinstance(slots, Tensor):
@@ -163,7 +169,8 @@ class StateCache:
         listed = slots if isinstance(slots, Sequence) else [slots]
         values = [check_integer(name, slot, -(2**63), 2**63 - 1) for slot in listed]
         check_slot_values(name, values, self.slots, distinct=distinct)
-        return torch.tensor(values, dtype=torch.int64).to(self.device, non_blocking=True)
+        on_host = torch.tensor(values, dtype=torch.int64, device="cpu")
+        return on_host.to(self.device, non_blocking=True)
 
     def _index(self, name: str, slots: Slots, distinct: bool = False) -> Tensor:
         """Rows of the pools, with the spare one for every slot that is to be skipped."""

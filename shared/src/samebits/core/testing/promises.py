@@ -20,7 +20,7 @@ from samebits.core.testing.bits import assert_same_bits
 def views_match_their_copies(case: Case, device: torch.device) -> None:
     inputs = case.inputs_on(device)
     expected = case.evaluate(inputs)
-    for view in (_at_odd_offset, _with_gaps, _transposed):
+    for view in (_at_odd_offset, _with_gaps, _transposed, _lazily_negated):
         viewed = _mapped(inputs, view)
         outputs = tensors_of(case.run(**viewed))
         upstream = [grad if grad is None else view(grad) for grad in upstream_gradients(outputs)]
@@ -101,6 +101,20 @@ def autocast_changes_nothing(case: Case, device: torch.device) -> None:
         assert_same_bits(case.evaluate(case.inputs_on(device)), expected)
 
 
+def default_device_and_dtype_change_nothing(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    expected, usual = case.evaluate(inputs), torch.get_default_dtype()
+    upstream = upstream_gradients(expected.outputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            outputs = tensors_of(case.run(**inputs))
+            results = Results(outputs, case.gradients(inputs, outputs, upstream))
+    finally:
+        torch.set_default_dtype(usual)
+    assert_same_bits(results, expected)
+
+
 def inference_mode_changes_nothing(case: Case, device: torch.device) -> None:
     expected = tensors_of(case.run(**case.inputs_on(device)))
     with torch.inference_mode():
@@ -172,6 +186,7 @@ ON_ANY_DEVICE = (
     mixed_devices_and_float64_are_named,
     the_trace_shows_the_backend,
     autocast_changes_nothing,
+    default_device_and_dtype_change_nothing,
     inference_mode_changes_nothing,
 )
 UNDER_COMPILERS = (compiling_changes_nothing, exporting_changes_nothing)
@@ -220,6 +235,11 @@ def _with_gaps(tensor: Tensor) -> Tensor:
 def _transposed(tensor: Tensor) -> Tensor:
     order = tuple(reversed(range(tensor.ndim)))
     return tensor.permute(order).contiguous().permute(order)
+
+
+def _lazily_negated(tensor: Tensor) -> Tensor:
+    """The same values, held as their negatives under torch's flag."""
+    return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
 
 
 def _assert_raises(
