@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebits.core.layout import as_rows, row_batches, writable_in_place
+from samebits.core.layout import as_rows, row_batches, starts_rows_on_vectors, writable_in_place
 
 
 @st.composite
@@ -41,3 +41,12 @@ def test_batches_cover_every_row_once():
 def test_repeated_rows_are_copied_once():
     rows = as_rows(torch.ones(()).expand(4, 1000, 8))
     assert (rows.rows, rows.tensor.untyped_storage().nbytes()) == (4000, 32)
+
+
+@given(views(), st.integers(0, 3))
+def test_rows_start_on_vectors_exactly_when_their_addresses_do(view, shift):
+    memory = torch.arange(2000, dtype=torch.int64)  # a value is its address, and two fill a vector
+    for unit in (view.stride(-1), 1):
+        shifted = memory.as_strided(view.shape, (*view.stride()[:-1], unit), shift)
+        expected = unit == 1 and not (shifted[..., 0] % 2).any()
+        assert starts_rows_on_vectors(shifted) == expected

@@ -46,6 +46,23 @@ def as_rows(tensor: Tensor) -> Rows:
     return Rows(tensor, rows, width, rows, 1, width, 0, 0)
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def contiguous_like(tensor: Tensor) -> Tensor:
+    """Uninitialised. It takes half the time of `new_empty(tensor.shape)`."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def starts_rows_on_vectors(tensor: Tensor) -> bool:
+    """Whether each row has unit stride, and an address that a vector may be read from."""
+    sizes, steps, offsets = tensor.shape, tensor.stride(), tensor.data_ptr()
+    for size, step in zip(sizes[:-1], steps, strict=False):
+        offsets |= step * tensor.itemsize if size > 1 else 0
+    return steps[-1] == 1 and offsets % VECTOR_BYTES == 0
+
+
 def writable_in_place(tensor: Tensor) -> bool:
     """Whether `as_rows` makes no copy, and no two elements share an address."""
     if tensor.is_contiguous():

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.core.layout import contiguous_like
+
 # A token's state is all that backward needs of it: its mean, its rstd, its bank, and +0. A bad
 # index has bank 0, and NaN for the rstd and the +0.
 STATE_WIDTH = 4
@@ -96,6 +98,4 @@ def allocate_gradients(call: ModulateGrad) -> Gradients:
 
 
 def _like(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    return None if tensor is None else contiguous_like(tensor)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.core.layout import contiguous_like
 from samebits.linattn.contract import CHUNK
 
 
@@ -153,22 +154,19 @@ def allocate_attended(call: Attend) -> Attended:
         saved_states = call.q.new_empty((most_chunks(call), heads, value_dim, key_dim))
         saved_updates = call.q.new_empty((most_chunks(call), heads, CHUNK, value_dim))
     final_state = _new_states(call, sequence_count(call)) if call.with_final_state else None
-    return Attended(_like(call.v), final_state, states, offsets, saved_states, saved_updates)
+    output = contiguous_like(call.v)
+    return Attended(output, final_state, states, offsets, saved_states, saved_updates)
 
 
 def allocate_input_grads(call: AttendGrad) -> InputGrads:
     inputs = [getattr(call, name) for name in InputGrads._fields]
-    return InputGrads._make([None if x is None else _like(x) for x in inputs])
+    return InputGrads._make([None if x is None else contiguous_like(x) for x in inputs])
 
 
 def allocate_appended(call: Append) -> Appended:
     final_state = _new_states(call, sequence_count(call)) if call.with_final_state else None
-    return Appended(_like(call.v), final_state)
+    return Appended(contiguous_like(call.v), final_state)
 
 
 def _new_states(call: Call, count: int) -> Tensor:
     return call.q.new_empty((count, *state_shape(call)), dtype=state_dtype(call.q.dtype))
-
-
-def _like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape)

@@ -1,12 +1,13 @@
 """Checks the public functions' arguments, and brings them into the form that backends take."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.core.arguments import FLOATS, check_integer, check_number, check_tensor
+from samebits.core.layout import contiguous
 from samebits.linattn.calls import Append, Attend, slot_count
 from samebits.linattn.contract import CHUNK, PADDING_SLOT
 
@@ -17,12 +18,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 def checked_call(
     rule: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    b: Tensor,
-    w: Tensor | None,
+    tokens: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None],
     *,
     cu_seqlens: Tensor | None,
     scale: float | None,
@@ -39,28 +35,32 @@ def checked_call(
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
 ) -> Attend:
-    sequences = _check_queries(q, cu_seqlens)
-    _check_keys_and_values(q, k, v)
-    per_head, key_dim = v.shape[:-1], q.shape[-1]
+    q, k, v, g, b, w = tokens
+    check_tensor("q", q, DTYPES)
+    keys = (*q.shape,)  # slicing a torch.Size is slow enough to show in decode
+    sequences = _checked_sequences(keys, cu_seqlens, q)
+    values = _checked_values(keys, q, k, v)
+    per_head, key_dim = values[:-1], keys[-1]
     per_key = (*per_head, key_dim)
-    check_floats("g", g, per_head if rule == "gdn" else per_key, q)
+    gates = per_head if rule == "gdn" else per_key
+    check_floats("g", g, gates, q)
     if rule == "gdn2":
         check_floats("b", b, per_key, q)
-        check_floats("w", w, v.shape, q)
+        check_floats("w", w, values, q)
     else:
         check_floats("beta", b, per_head, q)
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval doubles a sigmoid: it needs use_beta_sigmoid_in_kernel")
     if initial_state is not None:
-        check_floats("initial_state", initial_state, (sequences, *v.shape[-2:], key_dim), q)
+        check_floats("initial_state", initial_state, (sequences, *values[-2:], key_dim), q)
     gate = _checked_gate(bool(use_gate_in_kernel), A_log, dt_bias, lower_bound)
     if A_log is not None:
         check_floats("A_log", A_log, per_head[-1:], q)
     if dt_bias is not None:
-        shape = g.shape[q.ndim - 2 :]
+        shape = gates[len(keys) - 2 :]
         flat = isinstance(dt_bias, Tensor) and dt_bias.ndim == 1
-        check_floats("dt_bias", dt_bias, (shape.numel(),) if flat else shape, q)
-    if q.ndim == 3:
+        check_floats("dt_bias", dt_bias, (math.prod(shape),) if flat else shape, q)
+    if len(keys) == 3:
         q, k, v, g, b, w = q[None], k[None], v[None], g[None], b[None], w if w is None else w[None]
     return Attend(
         q,
@@ -69,9 +69,9 @@ def checked_call(
         g,
         b,
         w,
-        _contiguous(cu_seqlens),
-        _contiguous(A_log),
-        _contiguous(dt_bias),
+        contiguous(cu_seqlens),
+        contiguous(A_log),
+        contiguous(dt_bias),
         int(key_dim) ** -0.5
         if scale is None
         else check_number("scale", scale, -_LARGEST, _LARGEST),
@@ -79,7 +79,7 @@ def checked_call(
         gate,
         0.0 if lower_bound is None else check_number("lower_bound", lower_bound, -_LARGEST, 0.0),
         (2.0 if allow_neg_eigval else 1.0) if use_beta_sigmoid_in_kernel else 0.0,
-        _contiguous(initial_state),
+        contiguous(initial_state),
         bool(output_final_state),
         _checked_interval(checkpoint_every),
         bool(save_states) and torch.is_grad_enabled(),
@@ -87,10 +87,10 @@ def checked_call(
     )
 
 
-def check_floats(name: str, value: Any, shape: Sequence[int], like: Tensor) -> None:
+def check_floats(name: str, value: Any, shape: tuple[int, ...], like: Tensor) -> None:
     """Any float type will do, but float64 only beside float64."""
-    check_tensor(name, value, DTYPES if like.dtype == torch.float64 else FLOATS, like.device)
-    if value.shape != tuple(shape):
+    check_tensor(name, value, DTYPES if like.dtype is torch.float64 else FLOATS, like.device)
+    if value.shape != shape:
         layout = " (states are V-major: [N, HV, V, K])" if "state" in name else ""
         raise ValueError(f"{name} must have shape {list(shape)}{layout}, got {list(value.shape)}")
 
@@ -127,36 +127,39 @@ def check_slot_values(name: str, slots: list[int], count: int, *, distinct: bool
         seen.add(slot)
 
 
-def _check_queries(q: Tensor, cu_seqlens: Tensor | None) -> int:
-    """Returns the number of sequences."""
-    check_tensor("q", q, DTYPES)
-    if q.ndim not in ((4,) if cu_seqlens is None else (3, 4)) or 0 in q.shape[-2:]:
+def _checked_sequences(keys: tuple[int, ...], cu_seqlens: Tensor | None, q: Tensor) -> int:
+    """Returns their number. `keys` is q's shape."""
+    if len(keys) not in ((4,) if cu_seqlens is None else (3, 4)) or 0 in keys[-2:]:
         raise ValueError(
             "q must be [B, T, H, K], or [T, H, K] with cu_seqlens, with H and K at least 1; "
-            f"got {list(q.shape)}"
+            f"got {list(keys)}"
         )
     if cu_seqlens is None:
-        return q.shape[0]
+        return keys[0]
     check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"cu_seqlens must be [N + 1], got {list(cu_seqlens.shape)}")
-    if q.ndim == 4 and q.shape[0] != 1:
-        raise ValueError(f"with cu_seqlens, q must be [1, T, H, K], got {list(q.shape)}")
+    if len(keys) == 4 and keys[0] != 1:
+        raise ValueError(f"with cu_seqlens, q must be [1, T, H, K], got {list(keys)}")
     return cu_seqlens.shape[0] - 1
 
 
-def _check_keys_and_values(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _checked_values(keys: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    """Checks k and v, and returns v's shape."""
+    dtype, device = q.dtype, q.device
     for name, value in (("k", k), ("v", v)):
-        check_tensor(name, value, DTYPES, q.device)
-        if value.dtype != q.dtype:
-            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {value.dtype}")
-    if k.shape != q.shape:
-        raise ValueError(f"k must have the shape of q, {list(q.shape)}, got {list(k.shape)}")
-    if v.shape[:-2] != q.shape[:-2] or 0 in v.shape[-2:] or v.shape[-2] % q.shape[-2]:
+        check_tensor(name, value, DTYPES, device)
+        if value.dtype is not dtype:
+            raise TypeError(f"{name} must have the dtype of q, {dtype}, got {value.dtype}")
+    if k.shape != keys:
+        raise ValueError(f"k must have the shape of q, {list(keys)}, got {list(k.shape)}")
+    values = (*v.shape,)
+    if values[:-2] != keys[:-2] or 0 in values[-2:] or values[-2] % keys[-2]:
         raise ValueError(
-            f"v must be {list(q.shape[:-2])} + [HV, V], with HV a positive multiple of q's "
-            f"{q.shape[-2]} heads and V at least 1; got {list(v.shape)}"
+            f"v must be {list(keys[:-2])} + [HV, V], with HV a positive multiple of q's "
+            f"{keys[-2]} heads and V at least 1; got {list(values)}"
         )
+    return values
 
 
 def _checked_gate(
@@ -177,7 +180,3 @@ def _checked_interval(every: int | None) -> int:
     if every % CHUNK:
         raise ValueError(f"checkpoint_every must be a multiple of {CHUNK}, got {every}")
     return every
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits.core.cuda import DTYPE_CODES, multiprocessors, pointer, stream_struct
-from samebits.core.layout import VECTOR_BYTES
+from samebits.core.layout import VECTOR_BYTES, starts_rows_on_vectors
 from samebits.linattn.calls import (
     Append,
     Appended,
@@ -26,16 +26,17 @@ _C = importlib.import_module("samebits.linattn._C")
 Struct = tuple[object, ...]
 _GDN, _KDA, _GDN2 = range(3)
 _GATE_KINDS = {"log": 0, "softplus": 1, "sigmoid": 2}
+_DTYPES = (torch.bfloat16, torch.float16)
 _VECTOR = VECTOR_BYTES // 2
 _NO_ARRAY: Struct = (0, 0)
 _NO_TOKENS, _NOT_SAVED, _NO_CHECKPOINTS = (0,) * 5, (0, 0), (0, 0, 0)
 
 
 def unsupported(call: Call) -> str | None:
-    if call.q.dtype not in (torch.bfloat16, torch.float16):
+    if call.q.dtype not in _DTYPES:
         return f"q must be bfloat16 or float16, got {call.q.dtype}"
     key_dim, value_dim = call.k.shape[3], call.v.shape[3]
-    if max(key_dim, value_dim) > _C.WIDEST or (key_dim | value_dim) % _VECTOR:
+    if key_dim > _C.WIDEST or value_dim > _C.WIDEST or (key_dim | value_dim) % _VECTOR:
         return (
             f"K and V must be multiples of {_VECTOR} and at most {_C.WIDEST}, "
             f"got {key_dim} and {value_dim}"
@@ -123,9 +124,7 @@ class _Inputs:
         self.call = rule, sizes, self.q, self.k, self.v, *gates, *offsets, *options
 
     def rows(self, x: Tensor) -> Struct:
-        if x.data_ptr() % VECTOR_BYTES or not x.is_contiguous():
-            return _tokens(self.aligned(x))
-        return _tokens(x)
+        return _tokens(x if _is_dense(x) else self.aligned(x))
 
     def states(self, x: Tensor | None) -> int:
         if x is not None and x.dtype != torch.float32:
@@ -134,17 +133,14 @@ class _Inputs:
 
     def aligned(self, x: Tensor | None) -> Tensor | None:
         """With rows that can be read as whole vectors."""
-        if x is None or (x.data_ptr() % VECTOR_BYTES == 0 and _has_whole_rows(x)):
+        if x is None or _is_dense(x) or starts_rows_on_vectors(x):
             return x
         self.kept.append(x.clone(memory_format=torch.contiguous_format))
         return self.kept[-1]
 
 
-def _has_whole_rows(x: Tensor) -> bool:
-    if x.is_contiguous():
-        return True
-    steps = [step * x.itemsize for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
-    return x.stride(-1) == 1 and not any(step % VECTOR_BYTES for step in steps[:-1])
+def _is_dense(x: Tensor) -> bool:
+    return x.data_ptr() % VECTOR_BYTES == 0 and x.is_contiguous()
 
 
 def _saved(call: AttendGrad, x: _Inputs) -> Struct:
@@ -172,7 +168,10 @@ def _float32_room(out: Tensor | None) -> Tensor | None:
 
 
 def _tokens(x: Tensor | None) -> Struct:
-    return _NO_TOKENS if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype], *x.stride()[:3])
+    if x is None:
+        return _NO_TOKENS
+    steps = x.stride()
+    return x.data_ptr(), DTYPE_CODES[x.dtype], steps[0], steps[1], steps[2]
 
 
 def _array(x: Tensor | None) -> Struct:

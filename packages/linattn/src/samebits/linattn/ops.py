@@ -76,7 +76,7 @@ def gdn(
     """
     call = checked_call(
         "gdn",
-        *(q, k, v, g, beta, None),
+        (q, k, v, g, beta, None),
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -126,7 +126,7 @@ def kda(
     """
     call = checked_call(
         "kda",
-        *(q, k, v, g, beta, None),
+        (q, k, v, g, beta, None),
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -175,7 +175,7 @@ def gdn2(
     """
     call = checked_call(
         "gdn2",
-        *(q, k, v, g, b, w),
+        (q, k, v, g, b, w),
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from samebits.core.layout import contiguous
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.linattn import calls
 from samebits.linattn.calls import Attend, Attended, AttendGrad, InputGrads
@@ -18,7 +19,7 @@ def _input_gradients(backward: Backward[Attend, Attended]) -> dict[str, Tensor |
             saved_states=out.saved_states,
             saved_updates=out.saved_updates,
             grad_output=call.v.new_zeros(call.v.shape) if grads.output is None else grads.output,
-            grad_final_state=None if grads.final_state is None else grads.final_state.contiguous(),
+            grad_final_state=contiguous(grads.final_state),
         )
     )
     return {name: grad for name, grad in found._asdict().items() if name in backward.needs}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.core.layout import contiguous_like
 from samebits.logprob import message
 
 # A row's state is all that backward needs: its largest logit, the log of the sum relative to that
@@ -103,4 +104,4 @@ def allocate_message(call: Score) -> Message:
 def allocate_logits_grad(call: ScoreGrad) -> LogitsGrad:
     if call.overwrite:
         return LogitsGrad(call.logits.detach())
-    return LogitsGrad(torch.empty_like(call.logits, memory_format=torch.contiguous_format))
+    return LogitsGrad(contiguous_like(call.logits))

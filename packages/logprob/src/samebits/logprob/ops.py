@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samebits.core.layout import writable_in_place
+from samebits.core.layout import contiguous, writable_in_place
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.logprob.calls import (
     Score,
@@ -190,10 +190,10 @@ def _logits_gradient(backward: Backward[Score, Scores]) -> dict[str, Tensor | No
             call.logits,
             targets,
             backward.out.state,
-            grads.logprob if call.targets is None else _contiguous(grads.logprob),
-            _contiguous(grads.entropy),
-            _contiguous(grads.logsumexp),
-            _contiguous(grads.sum_p_squared),
+            grads.logprob if call.targets is None else contiguous(grads.logprob),
+            contiguous(grads.entropy),
+            contiguous(grads.logsumexp),
+            contiguous(grads.sum_p_squared),
             call.softcap,
             vocab_size,
             ignore_index,
@@ -203,10 +203,6 @@ def _logits_gradient(backward: Backward[Score, Scores]) -> dict[str, Tensor | No
     if overwrite:  # so that autograd refuses any later use of the logits
         torch.autograd.graph.increment_version(call.logits)
     return {"logits": grad.logits}
-
-
-def _contiguous(grad: Tensor | None) -> Tensor | None:
-    return None if grad is None else grad.contiguous()
 
 
 _SCORE = Step("score", allocate_scores, check_values)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits.core.arguments import FLOATS, check_choice, check_number, check_tensor
+from samebits.core.layout import contiguous
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.sigma_h3 import calls, checks
 from samebits.sigma_h3.calls import Scored, Transition, TransitionGrad, Update, Updated, UpdateGrad
@@ -179,7 +180,7 @@ def _transition_gradient(backward: Backward[Transition, Scored]) -> dict[str, Te
         TransitionGrad(
             out.mean,
             scored,
-            None if upstream.logprob is None else upstream.logprob.contiguous(),
+            contiguous(upstream.logprob),
             upstream.mean,
             call.sigmas,
             call.indices,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.core.layout import VECTOR_BYTES
+from samebits.core.layout import VECTOR_BYTES, starts_rows_on_vectors
 from samebits.core.triton import aligned_start, disguised, undisguised
 from samebits.linattn import contract
 
@@ -42,10 +42,8 @@ def view(tensor: Tensor | None) -> View | None:
     # Offsets within a chunk are 32-bit, which spares registers.
     fits = tensor.data_ptr() % VECTOR_BYTES == 0 and tensor.stride(1) < 2**31 // contract.CHUNK
     if fits and tensor.ndim == 4 and not tensor.is_contiguous():
-        steps = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-        vector = VECTOR_BYTES // tensor.itemsize
-        whole = tensor.shape[3] % vector or all(step % vector == 0 for step in steps[:-1])
-        fits = bool(whole) and tensor.stride(3) == 1
+        in_vectors = tensor.shape[3] * tensor.itemsize % VECTOR_BYTES == 0
+        fits = starts_rows_on_vectors(tensor) if in_vectors else tensor.stride(3) == 1
     if not fits:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return View(tensor, *map(disguised, tensor.stride()[:3]))
