@@ -13,18 +13,22 @@ from samebits.core.testing import promises
 Promise = Callable[[Case, torch.device], None]
 
 
-def promise_tests(suite: Suite, *samples: str, without: Collection[Promise] = ()) -> type:
-    """Every case as `samebits check` runs it, and the shared hard cases on the named samples."""
+def promise_tests(
+    suite: Suite, *samples: str, without: Collection[Promise] = (), sanitize: bool = True
+) -> type:
+    """Every case as `samebits check` runs it, and the shared hard cases on the named samples.
 
-    def each(name: str, values: Any) -> Any:
-        kept = [value for value in values if value not in without]
+    `sanitize` also gives the cases to compute-sanitizer, under which a long oracle would crawl.
+    """
+
+    def each(name: str, values: Any, *marks: Any) -> Any:
+        kept = [pytest.param(value, marks=marks) for value in values if value not in without]
         return pytest.mark.parametrize(name, kept, ids=lambda x: getattr(x, "name", None))
 
     each_sample = each("case", map(suite.case, samples))
 
     class Tests:
-        @pytest.mark.sanitize
-        @each("case", suite.cases)
+        @each("case", suite.cases, *([pytest.mark.sanitize] if sanitize else []))
         def test_case(self, case: Case, backend: str, device: torch.device) -> None:
             report = check_suite(suite, backend, device, [case])
             assert report.passed, (report.ran, [x for x in report.findings if not x.passed])
