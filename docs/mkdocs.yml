@@ -8,6 +8,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [docs/site.css]
 markdown_extensions: [pymdownx.superfences, tables, { toc: { permalink: true } }]
 validation:
   anchors: warn

@@ -192,3 +192,10 @@ def test_slots_given_as_numbers_ignore_the_default_device(run):
     with torch.device("meta"):
         gdn(**inputs, cache=cache, slots=[1])
     assert cache.lengths.tolist() == [0, 2]
+
+
+def test_a_slot_has_the_size_that_the_readme_states(rule, kernels, run):
+    inputs = run.moved(sample(rule, (1, 1), heads=(32, 32), dims=(128, 128)))
+    sizes = {"gdn": 3_162_120, "kda": 4_202_504}
+    sizes["gdn2"] = 4_718_600 if kernels == "cuda" else 6_291_464
+    assert cache_for(rule, 2, inputs).bytes_per_slot == sizes[rule]
