@@ -125,8 +125,9 @@ def matrix(session: nox.Session, cell: str) -> None:
             outside.python(f"import torch; assert torch.version.cuda.startswith('{cuda}.')")
             outside.check(name, built=True)
             outside.install(*TEST_TOOLS)
-            alone = ("-m", "not peers", "--ignore-glob=*/test_integration_*")
             tests = str(OPERATORS[name] / "tests")
+            # pytest would anchor a relative pattern at the working directory, which is outside.
+            alone = ("-m", "not peers", f"--ignore-glob={tests}/test_integration_*")
             outside.run("pytest", tests, *IN_PARALLEL, *alone, *more)
 
 
