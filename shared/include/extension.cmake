@@ -1,6 +1,6 @@
 # Builds an operator's extension `_C` from csrc/binding.cpp and csrc/*.cu.
 #
-# SAMEBITS_CUDA is auto (build if nvcc is found), on or off.
+# SAMEBITS_CUDA is auto (build if nvcc 12 or later is found), on or off.
 # SAMEBITS_CUDA_ARCHITECTURES replaces the list of GPUs, in CMake's notation.
 
 set(mode "$ENV{SAMEBITS_CUDA}")
@@ -24,11 +24,21 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 include(CheckLanguage)
 check_language(CUDA)
+set(problem "")
 if(NOT CMAKE_CUDA_COMPILER)
-  if(mode STREQUAL "on")
-    message(FATAL_ERROR "SAMEBITS_CUDA=on, but nvcc was not found: put it on PATH or set CUDACXX")
+  set(problem "nvcc was not found")
+else()
+  # Read here, since enabling the language for Hopper with an older one is a fatal error.
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9]+)[.0-9]*" release "${banner}")
+  if(release AND CMAKE_MATCH_1 LESS 12)
+    set(problem "nvcc is ${release}")
   endif()
-  message(WARNING "nvcc was not found: this package will run on Triton and the reference")
+endif()
+if(problem AND mode STREQUAL "on")
+  message(FATAL_ERROR "SAMEBITS_CUDA=on, but ${problem}: put nvcc 12 or later on PATH or in CUDACXX")
+elseif(problem)
+  message(WARNING "${problem}: this package will run on Triton and the reference")
   return()
 endif()
 

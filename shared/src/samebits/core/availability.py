@@ -37,7 +37,7 @@ def why_no_extension(package: str) -> str | None:
     try:
         importlib.import_module(f"{package}._C")
     except ModuleNotFoundError:
-        return "built without CUDA; reinstall with nvcc on PATH and SAMEBITS_CUDA=on"
+        return "built without CUDA; reinstall with nvcc 12 or later on PATH and SAMEBITS_CUDA=on"
     except ImportError as error:
         return f"its extension doesn't load ({error})"
     return None

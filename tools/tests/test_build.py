@@ -1,0 +1,33 @@
+"""What a package's build does on a machine that can't compile its kernels."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[2] / "packages" / "logprob"
+
+
+@pytest.mark.parametrize(
+    ("mode", "status", "text"),
+    [
+        ("auto", 0, "nvcc is release 11.5: this package will run on Triton"),
+        ("on", 1, "nvcc is release 11.5: put nvcc 12 or later on PATH"),
+        ("yes", 1, "SAMEBITS_CUDA must be auto, on or off, got 'yes'"),
+    ],
+)
+def test_an_nvcc_from_before_hopper_is_named(mode, status, text, tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.5, V11.5.119'\n")
+    nvcc.chmod(0o755)
+    cmake = [sys.executable, "-m", "cmake", "-S", PACKAGE, "-B", tmp_path / "build"]
+    result = subprocess.run(
+        [*cmake, f"-DCMAKE_CUDA_COMPILER={nvcc}"],
+        env=os.environ | {"SAMEBITS_CUDA": mode},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == status
+    assert text in " ".join(result.stderr.split())
