@@ -44,8 +44,27 @@ jobs:
             dist/*.whl
             dist/*.tar.gz
 
-  publish:
+  # The gpu workflow tests another compiler's code, so the wheels have to prove themselves.
+  prove:
     needs: build
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - if: ${{ !startsWith(github.ref_name, 'core-') }}
+        run: |
+          uv venv --no-project --python 3.12
+          uv pip install --no-sources ./shared dist/*-cp312-*.whl
+          .venv/bin/python tools/audit.py
+          .venv/bin/samebits check --backend cuda
+
+  publish:
+    needs: prove
     runs-on: ubuntu-latest
     environment: pypi
     permissions:
