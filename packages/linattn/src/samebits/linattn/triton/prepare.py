@@ -179,7 +179,8 @@ def _prepare(
     if with_inverse != 0:
         store_block(inverses, block, row, row, inverse, CHUNK, CHUNK)
 
-    for start in range(0, K, COLUMNS):
+    # With held rows and channel factors, the addresses that are hoisted out of this loop spill.
+    for start in tl.range(0, K, COLUMNS, disable_licm=CHANNEL_FACTORS and held_k is not None):
         column = start + tl.arange(0, COLUMNS)
         if CHANNEL_GATES:
             gates = decays.channel_gates(load_rows(g, held_g, chunk, head, column, K))
