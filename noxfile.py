@@ -124,6 +124,8 @@ def matrix(session: nox.Session, cell: str) -> None:
             outside.install(*wheels, f"torch=={torch}")
             outside.python(f"import torch; assert torch.version.cuda.startswith('{cuda}.')")
             outside.check(name, built=True)
+            # The interpreter can't show what this Triton compiles. Spills only cost time.
+            outside.run("python", str(ROOT / "tools/audit.py"), "--allow-spills")
             outside.install(*TEST_TOOLS)
             tests = str(OPERATORS[name] / "tests")
             # pytest would anchor a relative pattern at the working directory, which is outside.

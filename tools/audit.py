@@ -108,7 +108,7 @@ def kernels_of(package: str) -> set[Kernel]:
     return {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
 
 
-def report(name: str, verbose: bool) -> bool:
+def report(name: str, verbose: bool, allow_spills: bool) -> bool:
     """Prints one operator's findings, and returns whether it is clean."""
     (suite,), lines, clean = installed_suites([name]), [], True
     for backend, audit in (("cuda", audit_cuda), ("triton", audit_triton)):
@@ -125,7 +125,8 @@ def report(name: str, verbose: bool) -> bool:
             lines.append(
                 "; ".join([f"  {kernel.name}: {kernel.registers} registers", *kernel.faults])
             )
-        clean = clean and not faulty
+        faults = [fault for kernel in faulty for fault in kernel.faults]
+        clean = clean and all(allow_spills and fault.startswith("spills") for fault in faults)
     print(*lines, sep="\n", flush=True)
     return clean
 
@@ -134,10 +135,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", help="default: all")
     parser.add_argument("--verbose", action="store_true", help="list each kernel's registers")
+    parser.add_argument("--allow-spills", action="store_true", help="list them, without failing")
     arguments = parser.parse_args()
     names = [suite.operator.name for suite in installed_suites(arguments.operators)]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        clean = list(pool.map(partial(report, verbose=arguments.verbose), names))
+        audit = partial(report, verbose=arguments.verbose, allow_spills=arguments.allow_spills)
+        clean = list(pool.map(audit, names))
     return int(not all(clean))
 
 

@@ -102,12 +102,14 @@ def apply(source, target, FUNCTION: tl.constexpr):
         y = twin.exp2_bounded(x)
     elif FUNCTION == "log":
         y = twin.log(x)
+    elif FUNCTION == "sqrt":
+        y = twin.sqrt(x)
     else:
         y, at = twin.tree_sum(tl.reshape(x, (4, 1024))), tl.arange(0, 4)
     tl.store(target + at, y)
 
 
-@pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "tree_sum"])
+@pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "sqrt", "tree_sum"])
 def test_triton_has_the_references_bits(function, device):
     rows = torch.cat([normal((3, 1024), 7), torch.full((1, 1024), -0.0)])
     x = rows if function == "tree_sum" else samples(function)
@@ -115,6 +117,19 @@ def test_triton_has_the_references_bits(function, device):
     result = torch.empty_like(expected, device=device)
     apply((1,), source=x.to(device), target=result, FUNCTION=function)
     assert_same_bits(result, expected)
+
+
+@Kernel
+def halve(source, target):
+    at = tl.arange(0, 4)
+    tl.store(target + at, twin.divide(tl.load(source + at), 2.0))
+
+
+def test_tritons_division_keeps_subnormals(device):
+    x = torch.tensor([2.0**-126, -(2.0**-140), 3 * 2.0**-149, 1.0], device=device)
+    result = torch.empty_like(x)
+    halve((1,), source=x, target=result)
+    assert result.tolist() == [2.0**-127, -(2.0**-141), 2.0**-148, 0.5]
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import audit
 import pytest
 import triton
 
@@ -15,14 +16,13 @@ TOOLS = Path(__file__).parents[1]
 
 
 def test_the_audit_catches_planted_faults(tmp_path):
-    audit = runpy.run_path(str(TOOLS / "audit.py"))
     # Triton ships the assembler, so this needs no nvcc.
     ptx, binary = TOOLS / "tests" / "planted.ptx", tmp_path / "planted.cubin"
     ptxas = triton.knobs.nvidia.ptxas.path
     subprocess.run([ptxas, "-arch=sm_90", ptx, "-o", binary], check=True)
 
     def faults(portable):
-        return {k.name: k.faults for k in audit["audit_binary"](binary, ptx.read_text(), portable)}
+        return {k.name: k.faults for k in audit.audit_binary(binary, ptx.read_text(), portable)}
 
     assert faults(portable=True) == {
         "clean": [],
@@ -31,6 +31,21 @@ def test_the_audit_catches_planted_faults(tmp_path):
         "stack": ["spills (1024 B stack, 0 B local)"],
     }
     assert faults(portable=False)["approximate"] == []
+
+
+@pytest.mark.parametrize(
+    ("faults", "allow_spills", "clean"),
+    [
+        ([], False, True),
+        (["spills (8 B stack, 0 B local)"], False, False),
+        (["spills (8 B stack, 0 B local)"], True, True),
+        (["spills (8 B stack, 0 B local)", "approximate div.rn.ftz.f32"], True, False),
+    ],
+)
+def test_only_spills_can_be_allowed(faults, allow_spills, clean, monkeypatch):
+    for name in ("audit_cuda", "audit_triton"):
+        monkeypatch.setattr(audit, name, lambda _: [audit.Audited("kernel", 32, faults)])
+    assert audit.report("logprob", verbose=False, allow_spills=allow_spills) == clean
 
 
 def test_golden_hashes_change_only_with_the_contract(tmp_path):

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from samebits.core import numerics
+from samebits.core.availability import interpreting
 
 LN2 = tl.constexpr(numerics.LN2)
 LOG2E = tl.constexpr(numerics.LOG2E)
@@ -13,12 +14,37 @@ INF = tl.constexpr(float("inf"))
 _SQRT_HALF_BITS = tl.constexpr(numerics.SQRT_HALF_BITS)
 _LOG_TERMS = tl.constexpr(numerics.LOG_TERMS)
 _C1, _C2, _C3, _C4, _C5 = map(tl.constexpr, numerics.EXP2_COEFFICIENTS)
+# Before 3.6, Triton takes `div_rn` and `sqrt_rn` from libdevice, which flushes subnormals.
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+_TRITON_FLUSHES = tl.constexpr(_VERSION < (3, 6) and not interpreting())
 
 
 @triton.jit
 def nan() -> tl.tensor:
     """Not a constant: Triton checks that globals still equal themselves."""
     return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if _TRITON_FLUSHES:
+        result = tl.inline_asm_elementwise(
+            "div.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        result = tl.div_rn(a, b)
+    return result
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    if _TRITON_FLUSHES:
+        result = tl.inline_asm_elementwise(
+            "sqrt.rn.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        result = tl.sqrt_rn(x)
+    return result
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from samebits.adaln.triton.rows import (
     warps_for,
 )
 from samebits.adaln.views import all_aligned, table_views, token_views
-from samebits.core.numerics.triton import nan, tree_sum
+from samebits.core.numerics.triton import divide, nan, sqrt, tree_sum
 from samebits.core.triton import Kernel
 
 COLUMNS_A_THREAD = 32
@@ -61,7 +61,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
 @triton.jit
 def _mean(values: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     total = tree_sum(tl.where(column < WIDTH, values, 0.0)[None, :])
-    return tl.div_rn(tl.sum(total), WIDTH * 1.0)  # as a scalar, which imposes no layout
+    return divide(tl.sum(total), WIDTH * 1.0)  # as a scalar, which imposes no layout
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def _modulate(
         if CENTRED:
             mean = _mean(values, column, WIDTH)
             values -= mean
-        rstd = tl.div_rn(1.0, tl.sqrt_rn(_mean(values * values, column, WIDTH) + eps)) + zero
+        rstd = divide(1.0, sqrt(_mean(values * values, column, WIDTH) + eps)) + zero
         values *= rstd
         if weight is not None:
             values *= load_row(weight, place, column, WIDTH, ALIGNED)

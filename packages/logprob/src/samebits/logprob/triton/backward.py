@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from samebits.core.layout import as_rows
-from samebits.core.numerics.triton import LN2, LOG2E, exp2_bounded, tree_sum
+from samebits.core.numerics.triton import LN2, LOG2E, divide, exp2_bounded, tree_sum
 from samebits.core.triton import Kernel, RowsArgument, row_start, rows_argument, whole_vectors
 from samebits.logprob import contract
 from samebits.logprob.calls import LogitsGrad, ScoreGrad, targets_per_row
@@ -164,6 +164,6 @@ def _gradient(
     factor = tl.fma(per_p * inverse_temperature, p, factor)
     result = tl.fma(p, factor, direct * inverse_temperature)
     if CAPPED:
-        tanh = z * tl.div_rn(1.0, cap)
+        tanh = z * divide(1.0, cap)
         result *= tl.maximum(tl.fma(-tanh, tanh, 1.0), 0.0)
     return result

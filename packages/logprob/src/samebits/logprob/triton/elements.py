@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, LOG2E, exp2_bounded
+from samebits.core.numerics.triton import INF, LOG2E, divide, exp2_bounded
 from samebits.logprob import calls, contract
 
 STATE_WIDTH = tl.constexpr(calls.STATE_WIDTH)
@@ -18,12 +18,12 @@ def load_capped(
     """Float32 logits, or `cap * tanh(x / cap)` of them; `-inf` where they aren't inside."""
     x = tl.load(pointers, mask=inside, other=-INF).to(tl.float32)
     if CAPPED:
-        a = x * tl.div_rn(1.0, cap)
+        a = x * divide(1.0, cap)
         square = a * a
         series = tl.fma(tl.fma(tl.fma(square, _T6, _T5), square, _T4), square, _T3)
         series = tl.fma(tl.fma(tl.fma(series, square, _T2), square, _T1), square, _T0)
         growth = exp2_bounded(tl.minimum(tl.abs(a) * (2 * LOG2E), 64.0))
-        magnitude = cap - tl.div_rn(2 * cap, growth + 1.0)
+        magnitude = cap - divide(2 * cap, growth + 1.0)
         saturating = tl.where(x < 0, -magnitude, magnitude)
         result = tl.where(tl.abs(a) < 1.0, tl.fma(x * square, series, x), saturating)
         x = tl.where(x > -INF, result, x)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from samebits.core.cuda import multiprocessors
 from samebits.core.layout import as_rows
-from samebits.core.numerics.triton import INF, LOG2E
+from samebits.core.numerics.triton import INF, LOG2E, divide
 from samebits.core.triton import (
     Kernel,
     RowsArgument,
@@ -114,7 +114,7 @@ def _sum_parts(
     start = row_start(logits, row, ALIGNED)
     end = whole_vectors(vocab_size, logits.data, ALIGNED)
     live, _ = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
-    scale = tl.div_rn(LOG2E, load_or(temperatures, row, temperature))
+    scale = divide(LOG2E, load_or(temperatures, row, temperature))
 
     largest = tl.full((GROUPS,), -INF, tl.float32)
     highest = tl.full((GROUPS,), NO_BIN, tl.int64)  # exponent
@@ -169,7 +169,7 @@ def _finish_rows(
     live, bad = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
     temperature = load_or(temperatures, row, temperature)
     bad |= ~is_usable(temperature)
-    split, scale = tl.arange(0, MAX_SPLITS), tl.div_rn(LOG2E, temperature)
+    split, scale = tl.arange(0, MAX_SPLITS), divide(LOG2E, temperature)
     parts += (row * splits + split) * PART_WORDS
     merged = merge_parts(load_parts(parts, split < splits, scale, STATS))
     usable, largest, log_sum, inverse_temperature = write_state(

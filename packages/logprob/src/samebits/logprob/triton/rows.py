@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, nan
+from samebits.core.numerics.triton import INF, divide, nan
 from samebits.logprob import contract, message
 from samebits.logprob.calls import Score, targets_per_row
 from samebits.logprob.triton.elements import STATE_WIDTH
@@ -110,7 +110,7 @@ def write_state(
         row_entropy, row_squares = 0.0, 0.0
     usable = live & ~bad & (tl.abs(largest) < INF)
     otherwise = tl.where(live, nan(), 0.0)
-    inverse_temperature = tl.where(usable, tl.div_rn(1.0, temperature), otherwise)
+    inverse_temperature = tl.where(usable, divide(1.0, temperature), otherwise)
     if state is not None:
         fields = (largest, log_sum, inverse_temperature, row_entropy, row_squares)
         for field in tl.static_range(STATE_WIDTH):

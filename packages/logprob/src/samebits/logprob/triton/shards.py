@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from samebits.core.layout import as_rows
-from samebits.core.numerics.triton import INF, LOG2E
+from samebits.core.numerics.triton import INF, LOG2E, divide
 from samebits.core.triton import Kernel, RowsArgument, row_start, rows_argument
 from samebits.logprob import contract, message
 from samebits.logprob.calls import Message, Score, Scores, shard_span
@@ -98,7 +98,7 @@ def _write_messages(
 
     split = tl.arange(0, MAX_SPLITS)
     parts += (row * splits + split) * PART_WORDS
-    scale = tl.div_rn(LOG2E, temperature)
+    scale = divide(LOG2E, temperature)
     merged = merge_parts(load_parts(parts, read & (split < splits), scale, STATS))
     for ring in tl.static_range(3):
         bins = tl.where(tl.abs(merged[0]) < INF, merged[1 + ring], 0)
@@ -183,7 +183,7 @@ def _merge_messages(
     bad |= ~is_usable(temperature) | ((vocab_size != 0) & (vocab_size != end))
     bad |= tl.max((starts != expected_starts).to(tl.int32)) > 0
 
-    scale = tl.div_rn(LOG2E, temperature)
+    scale = divide(LOG2E, temperature)
     largest, highest, masses, moments, squares = load_parts(words, present, scale, STATS)
     cut_groups = _cut_groups(first_words, stride, shards, starts, stops)
     cut_largest, exponent, sums = group_terms(cut_groups, scale)

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, nan
+from samebits.core.numerics.triton import INF, divide, nan, sqrt
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import is_per_sample
 from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
@@ -48,7 +48,7 @@ def step_weights(interval: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr) ->
     elif FORM == "stochastic":
         reach, a, b = sigma, 1.0 - next_sigma, next_sigma
     else:
-        reach, a = rounded(1.0 - rounded(1.0 - sigma, DTYPE), DTYPE), tl.div_rn(next_sigma, sigma)
+        reach, a = rounded(1.0 - rounded(1.0 - sigma, DTYPE), DTYPE), divide(next_sigma, sigma)
         b = 1.0 - a
     return reach, a, b
 
@@ -70,10 +70,10 @@ def gaussian_of(interval: tl.tuple, noise_level: tl.tensor, is_flow: tl.tensor) 
     is_first, sigma, next_sigma = interval
     h, clean = sigma - next_sigma, 1.0 - sigma
     of_flow = tl.where(is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, clean)
-    k = tl.div_rn(noise_level * noise_level, tl.where(is_flow != 0, of_flow, sigma))
+    k = divide(noise_level * noise_level, tl.where(is_flow != 0, of_flow, sigma))
     variance = k * sigma * h
     of_sample, of_velocity = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * clean)
     finite = tl.abs(of_sample) + tl.abs(of_velocity) + variance < INF
     valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
-    std = tl.where(valid, tl.sqrt_rn(variance), nan())
+    std = tl.where(valid, sqrt(variance), nan())
     return tl.where(valid, of_sample, nan()), tl.where(valid, of_velocity, nan()), std

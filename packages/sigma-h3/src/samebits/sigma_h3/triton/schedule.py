@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from samebits.core.numerics.triton import divide
 from samebits.core.triton import Kernel
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.calls import Points, Table
@@ -37,7 +38,7 @@ def _sigma_at(
 ) -> tl.tensor:
     from_start = tl.fma(i.to(tl.float32), step, 1.0)
     base = tl.where(i < count // 2, from_start, 0.0 - step * (count - 1 - i).to(tl.float32))
-    return tl.div_rn(a * base, 1.0 + b * base)
+    return divide(a * base, 1.0 + b * base)
 
 
 @Kernel

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from samebits.core.numerics.triton import log, tree_sum
+from samebits.core.numerics.triton import divide, log, tree_sum
 from samebits.core.triton import Kernel, RowsArgument
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import as_batch
@@ -149,7 +149,7 @@ def _transition_backward(
     of_sample, of_velocity, std = gaussian_of(interval, noise_level, is_flow)
     if grad_logprob is not None:
         upstream = tl.load(grad_logprob + tile.sample)
-        pull = tl.div_rn(upstream, size.to(tl.float32) * (std * std))
+        pull = divide(upstream, size.to(tl.float32) * (std * std))
         g = tl.where(upstream == 0, g, pull * residual)
     g += direct
     store(grad_sample, tile, of_sample * g, ALIGNED)
