@@ -72,9 +72,10 @@ def checked_contenders(
     ]
     contenders += [Contender(name, False, peer) for name, peer in peers.items()]
     expected = _results(workload, benchmark.eager, benchmark.backward is not None)
-    first_of_ours: list[Results] = []
+    first_of_ours: Results | None = None
 
     def check(contender: Contender, run: Callable[..., Any], with_backward: bool) -> None:
+        nonlocal first_of_ours
         try:
             results = _results(workload, run, with_backward)
             _assert_close(results, expected, benchmark.tolerance)
@@ -82,8 +83,8 @@ def checked_contenders(
             if contender.peer.overwrites_inputs:
                 workload.refresh()
         if contender.ours and suite.golden is not None:
-            first_of_ours[:] = first_of_ours or [results]
-            assert_same_bits(results, first_of_ours[0], label="against the first backend")
+            first_of_ours = first_of_ours or results
+            assert_same_bits(results, first_of_ours, label="against the first backend")
         contender.run, contender.with_backward = run, with_backward
 
     for contender in contenders:
