@@ -19,3 +19,9 @@ TestPromises = promise_tests(SUITE, "gdn fused", sanitize=False)
 @pytest.mark.parametrize("promise", FOR_EACH_RULE)
 def test_promise_for_channel_gates(promise, name, backend, device):
     promise(SUITE.case(name), device)
+
+
+@pytest.mark.parametrize("promise", promises.UNDER_COMPILERS)
+def test_each_backend_under_a_compiler(promise, backend, device):
+    """The shared test takes only the default backend, and here each has its own bits."""
+    promise(SUITE.case("gdn fused"), device)
