@@ -1,5 +1,9 @@
 #include "samebits/binding.h"
 
+#include <pybind11/stl.h>
+
+#include <array>
+
 #include "linattn.h"
 
 using samebits::Address;
@@ -32,6 +36,30 @@ struct Pools {
   }
 };
 
+void append(const Call& call, const Pools& pools, const Scan& scan, Stream stream) {
+  const Cache cache = pools.for_call(call);
+  plan(call, {}, stream);
+  scan_forward(call, cache, scan, stream);
+  if (!scan_holds(call, cache)) hold_open_chunks(call, cache, stream);
+}
+
+// An `append` that is repeated with other addresses: those of `repeats.FIELDS`, then the cache's.
+struct AppendLauncher {
+  std::tuple<Call, Pools, Scan> known;
+
+  void operator()(const std::array<Address, 16>& addresses, Address output, Address malformed,
+                  Stream stream) const {
+    auto [call, pools, scan] = known;
+    const Address* next = addresses.data();
+    const auto fill = [&](auto*&... pointers) { ((pointers = *next++), ...); };
+    fill(call.q.data, call.k.data, call.v.data, call.g.data, call.b.data, call.w.data);
+    fill(call.offsets.data, call.gate.log_rate.data, call.gate.bias.data, pools.slots.data);
+    fill(scan.first, pools.lengths, pools.k, pools.v, pools.g, pools.b);
+    scan.input.data = call.v.data, scan.output.data = output, call.malformed = malformed;
+    append(call, pools, scan, stream);
+  }
+};
+
 }  // namespace
 
 SAMEBITS_ENUM(Rule);
@@ -56,16 +84,13 @@ PYBIND11_MODULE(_C, module) {
   module.attr("GROUP_SUMS") = kGroupSums;
   module.def("probe", &samebits::probe);
   module.def("plan", [](const Call& call, Stream stream) { plan(call, {}, stream); });
-  module.def("attend", [](Call call, const Scan& scan, Stream stream) {
-    if (!scan.output.data) call.q.data = nullptr;  // then it isn't read
+  module.def("attend", [](const Call& call, const Scan& scan, Stream stream) {
     plan(call, scan.checkpoints, stream);
     scan_forward(call, {}, scan, stream);
   });
-  module.def("append", [](const Call& call, const Pools& pools, const Scan& scan, Stream stream) {
-    const Cache cache = pools.for_call(call);
-    plan(call, {}, stream);
-    scan_forward(call, cache, scan, stream);
-    hold_open_chunks(call, cache, stream);
+  module.def("append", &append);
+  module.def("append_launcher", [](const Call& call, const Pools& pools, const Scan& scan) {
+    return pybind11::cpp_function(AppendLauncher{{call, pools, scan}});
   });
   module.def("scan_backward", &scan_backward);
   module.def("key_gradients", &key_gradients);

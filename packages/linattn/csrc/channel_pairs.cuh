@@ -73,8 +73,9 @@ struct PairSums {
   }
 };
 
-// The stage comes holding q and k, and for GDN-2, b in float16 in place of the erasers.
-template <typename T, Rule kRule>
+// The stage comes holding q and k, and for GDN-2, b in float16 in place of the erasers. Without
+// kReads it has no q, and the compiler drops the reader.
+template <typename T, Rule kRule, bool kReads>
 __device__ __forceinline__ void channel_pairs(Stage<kRule>& stage, Workspace<kRule>& work,
                                               float scale, int width) {
   constexpr bool kHasBeta = kRule != Rule::kGdn2;
@@ -95,7 +96,7 @@ __device__ __forceinline__ void channel_pairs(Stage<kRule>& stage, Workspace<kRu
     reader = reader * runs.total;
 #pragma unroll
     for (int level = 0; level < kBlockLevels; ++level) {
-      sums.add_level<T>(level, reader, eraser, writer);
+      sums.add_level<T>(level, kReads ? reader : eraser, eraser, writer);
       runs.merge(level, writer, reader, eraser);
     }
 
@@ -113,14 +114,14 @@ __device__ __forceinline__ void channel_pairs(Stage<kRule>& stage, Workspace<kRu
       if (distance <= own) {
         const uint4 vector = keys[32 * other];
         const Fragment earlier{vector.x, vector.y, vector.z, vector.w};
-        add_product<T>(sums.reads[distance - 1], slice_operand<T>(reader), earlier);
+        if (kReads) add_product<T>(sums.reads[distance - 1], slice_operand<T>(reader), earlier);
         add_product<T>(sums.erases[distance - 1], slice_operand<T>(eraser), earlier);
         reader = reader * skipped, eraser = eraser * skipped;
       } else {
         writer = writer * skipped, runs.total = runs.total * skipped;
       }
     }
-    slice.store<T>(stage.queries, reader);
+    if (kReads) slice.store<T>(stage.queries, reader);
     slice.store<T>(stage.erasers(), eraser);
     slice.store<T>(stage.keys, writer);
     if (row == 0) {
@@ -130,12 +131,12 @@ __device__ __forceinline__ void channel_pairs(Stage<kRule>& stage, Workspace<kRu
   }
 
   sums.own[0] = lane_sum<4>(sums.own[0]), sums.own[1] = lane_sum<4>(sums.own[1]);
-  keep_reads<T>(stage, own, own, sums.diagonal_block(0));
+  if (kReads) keep_reads<T>(stage, own, own, sums.diagonal_block(0));
   keep_erases(work, own, own, sums.diagonal_block(2));
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {
     if (distance > own) break;
-    stage.scores.store(own, own - distance, rounded<T>(sums.reads[distance - 1]));
+    if (kReads) stage.scores.store(own, own - distance, rounded<T>(sums.reads[distance - 1]));
     work.lower.store(own, own - distance, rounded<__half>(sums.erases[distance - 1]));
   }
 }

@@ -55,6 +55,16 @@ __device__ __forceinline__ Block joined(const float4& low, const float4& high) {
   return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
+// Twice four values, each at the start of its 16 bytes.
+__device__ __forceinline__ Block as_floats(const uint4& first, const uint4& second, Dtype dtype) {
+  const Fragment narrow{first.x, first.y, second.x, second.y};
+  if (dtype == Dtype::kFloat16) return widened<__half>(narrow);
+  if (dtype == Dtype::kBFloat16) return widened<__nv_bfloat16>(narrow);
+  const uint32_t wide[8] = {first.x,  first.y,  first.z,  first.w,
+                            second.x, second.y, second.z, second.w};
+  return block_of([&](int i) { return __uint_as_float(wide[i]); });
+}
+
 // Eight values of a row.
 __device__ __forceinline__ Block load_eight(const void* row, int at, Dtype dtype, bool present) {
   return joined(load_four(row, at, dtype, present), load_four(row, at + 4, dtype, present));
@@ -179,16 +189,21 @@ struct RowScalars {
 
   __device__ __forceinline__ void load(const Call& call, const Cache& cache, const Chunk& chunk,
                                        int head) {
+    const int row = 2 * lane();
+    const auto load_both = [&](Scalar(&raw)[2], const Tokens& x, const Tokens& held) {
+      const char* fresh = new_row(x, chunk, head, row);
 #pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const int row = 2 * lane() + e;
-      const auto scalar = [&](const Tokens& x, const Tokens& held) {
-        const Dtype dtype = row < chunk.held ? Dtype::kFloat32 : x.dtype;
-        return Scalar(any_row(x, held, chunk, head, row), 0, dtype, row < chunk.count);
-      };
-      b[e] = scalar(call.b, cache.b);
-      if (kRule == Rule::kGdn) g[e] = scalar(call.g, cache.g);
-    }
+      for (int e = 0; e < 2; ++e)
+        raw[e] = {fresh + e * x.token_bytes, 0, x.dtype, chunk.is_new(row + e)};
+      if (chunk.held == 0) return;
+      const char* old = address(held, chunk.slot, row, head);
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        if (row + e < chunk.held) raw[e] = {old + e * held.token_bytes, 0, Dtype::kFloat32, true};
+      }
+    };
+    load_both(b, call.b, cache.b);
+    if (kRule == Rule::kGdn) load_both(g, call.g, cache.g);
     if (kRule == Rule::kGdn) log_rate = {call.gate.log_rate, head}, bias = {call.gate.bias, head};
   }
 

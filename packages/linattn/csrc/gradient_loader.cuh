@@ -43,22 +43,15 @@ __device__ __forceinline__ void copy_factors(GradientTiles& tiles, const Sizes& 
                                              const Chunk& chunk) {
   const int key_dim = sizes.key_dim, value_dim = sizes.value_dim;
   const int64_t rows = item.number * value_dim, start = 2 * key_dim * rows;
+  if (thread() % kWarpgroup == kWarpgroup - 32) {  // the first warps have other chores
+    tiles.state.start_copy(grads.saved.states + start, value_dim, key_dim, tiles.loaded);
+    tiles.of_state.start_copy(grads.of_states + start, value_dim, key_dim, tiles.loaded);
+    tiles.update.start_copy(grads.saved.updates + 2 * kChunk * rows, value_dim, kChunk,
+                            tiles.loaded);
+  }
+  __syncwarp();
   copy_rows(tiles.of_output, kPanels, grads.of_output, {}, chunk, item.head, 0, value_dim);
   copy_rows(tiles.of_residual, kPanels, grads.of_residual, {}, chunk, item.head, 0, value_dim);
-#pragma unroll 1
-  for (int p = 0; p < kPanels; ++p) {
-    const int top = p * kPanelWidth;
-    copy_squares(tiles.updates[p], grads.saved.updates + 2 * kChunk * rows, value_dim, kChunk, top,
-                 0);
-#pragma unroll
-    for (int half = 0; half < kPanels; ++half) {
-      const int left = half * kPanelWidth;
-      copy_squares(tiles.states[half][p], grads.saved.states + start, value_dim, key_dim, top,
-                   left);
-      copy_squares(tiles.of_states[half][p], grads.of_states + start, value_dim, key_dim, top,
-                   left);
-    }
-  }
 }
 
 // This and the next are for one warp.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "decays.cuh"
+#include "squares.cuh"
 
 namespace samebits::linattn {
 
@@ -39,8 +40,9 @@ struct GateShares {
 // What there are two of belongs to even and odd items.
 struct GradientTiles {
   Panel queries[2][kPanels], keys[2][kPanels];
-  // The factors of the first products. States are by key panel, then by value panel.
-  Panel states[kPanels][kPanels], of_states[kPanels][kPanels], updates[kPanels];
+  // The factors of the first products.
+  Squares<kWidest> state, of_state;
+  Squares<kChunk> update;
   Panel of_output[kPanels], of_residual[kPanels];
   Panel of_reads, of_erases;  // strictly lower triangles; with one gate a head, decayed
   // The diagonal of the reads has no decay. Kept apart, it can't drown a small gate gradient.
@@ -105,8 +107,8 @@ __device__ __forceinline__ float2 state_dots(GradientTiles& tiles, int half) {
   Block products{};
 #pragma unroll
   for (int b = 0; b < 4 * kPanels; ++b) {
-    add_product<T>(products, tiles.states[half][b / 4].load_transposed(b % 4, warp()),
-                   tiles.of_states[half][b / 4].load_transposed(b % 4, warp()));
+    add_product<T>(products, tiles.state.panel(b / 4, half).load_transposed(b % 4, warp()),
+                   tiles.of_state.panel(b / 4, half).load_transposed(b % 4, warp()));
   }
   const float* x = products.x;
   if (quad_lane() != quad() / 2) return {0, 0};

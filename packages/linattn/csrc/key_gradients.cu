@@ -132,11 +132,12 @@ __device__ __forceinline__ void work_on(GradientTiles& tiles, uint32_t turn, con
   begin_products();
 #pragma unroll
   for (int p = 0; p < kPanels; ++p) {
-    const Panel &state = tiles.states[half][p], &of_state = tiles.of_states[half][p];
-    start_product<T, kAsIs, kTransposed>(pairs, upstream[p], tiles.updates[p], p > 0);
+    const auto state = tiles.state.panel(p, half), of_state = tiles.of_state.panel(p, half);
+    const auto update = tiles.update.panel(p);
+    start_product<T, kAsIs, kTransposed>(pairs, upstream[p], update, p > 0);
     start_product<T, kTransposed, kAsIs>(of.reader, state, tiles.of_output[p], p > 0);
     start_product<T, kTransposed, kAsIs>(of.eraser, state, tiles.of_residual[p], p > 0);
-    start_product<T, kTransposed, kTransposed>(of.writer, of_state, tiles.updates[p], p > 0);
+    start_product<T, kTransposed, kTransposed>(of.writer, of_state, update, p > 0);
     if constexpr (kRule == Rule::kGdn) {
       start_product<T, kAsIs, kAsIs>(pair_dots, later_rows[p], tiles.keys[side][p], p > 0);
     }
@@ -170,6 +171,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kLoaderRegisters = 3 * kRegisters - 2 * kWorkerRegisters;
   GradientTiles& tiles = shared_memory<GradientTiles>();
   if (thread() == 0) tiles.loaded.expect(kThreads), tiles.factors_read.expect(kWorkerThreads);
+  tiles.state.clear(kThreads), tiles.of_state.clear(kThreads), tiles.update.clear(kThreads);
+  publish_to_tensor_cores();
   __syncthreads();
   if (warpgroup() == kPanels) {
     change_registers<kRegisters, kLoaderRegisters>();

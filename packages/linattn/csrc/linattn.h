@@ -104,6 +104,14 @@ struct GateGradients {
 
 constexpr int kGateTile = 32;
 
+// A single token replaces no held row, so extra blocks of the scan can hold it. That saves a
+// launch.
+inline bool scan_holds(const Call& call, const Cache& cache) {
+  constexpr int kMost = 128;  // sequences; each takes a whole multiprocessor
+  const Sizes& sizes = call.sizes;
+  return cache.lengths && !call.offsets.data && sizes.tokens == 1 && sizes.sequences <= kMost;
+}
+
 void plan(const Call& call, const Checkpoints& checkpoints, Stream stream);
 void scan_forward(const Call& call, const Cache& cache, const Scan& scan, Stream stream);
 void hold_open_chunks(const Call& call, const Cache& cache, Stream stream);

@@ -2,8 +2,9 @@
 // and row t of the result has the same bits whatever rows follow it.
 #pragma once
 
-#include "channel_inputs.cuh"
+#include "channel_gates.cuh"
 #include "channel_pairs.cuh"
+#include "gdn2_gates.cuh"
 #include "jobs.cuh"
 
 namespace samebits::linattn {
@@ -25,7 +26,7 @@ __device__ __forceinline__ void row_factors(Stage<kRule>& stage, Workspace<kRule
   }
 }
 
-template <typename T>
+template <typename T, bool kReads>
 __device__ __forceinline__ void head_pairs(Stage<Rule::kGdn>& stage, CommonWorkspace& work,
                                            float scale) {
   const auto start = [&](Matrix& dots, const Panel* later) {
@@ -48,6 +49,7 @@ __device__ __forceinline__ void head_pairs(Stage<Rule::kGdn>& stage, CommonWorks
   for (int b = 0; b < 4; ++b) {
     if (b <= own) keep_erases(work, own, b, -erases.block[b] * factors.block[b]);
   }
+  if (!kReads) return;
   Matrix reads;
   start(reads, stage.queries);
   wait_for_products(reads);
@@ -58,13 +60,13 @@ __device__ __forceinline__ void head_pairs(Stage<Rule::kGdn>& stage, CommonWorks
 }
 
 // `input` is v, or backward the gradient of the output. `claim()` waits until the stage is free.
-template <typename T, Rule kRule, bool kBackward, typename Claim>
+template <typename T, Rule kRule, typename Step, typename Claim>
 __device__ __forceinline__ void prepare(Stage<kRule>& stage, Workspace<kRule>& work,
                                         const Call& call, const Cache& cache, const Tokens& input,
                                         const Job& job, int step, int panels, Claim claim) {
   const Sizes& sizes = call.sizes;
   Chunk chunk = job.sequence.chunk(step);
-  chunk.held = kBackward ? 0 : uniform(chunk.held);
+  chunk.held = Step::kBackward ? 0 : uniform(chunk.held);
   const int head = job.head, key_head = job.key_head, left = job.left;
   const bool has_scalars = kRule != Rule::kGdn2 && uniform(warp()) == 0;
   RowScalars<kRule> scalars;
@@ -79,16 +81,16 @@ __device__ __forceinline__ void prepare(Stage<kRule>& stage, Workspace<kRule>& w
   claim();
   if constexpr (kRule == Rule::kGdn2) copy_erase_gates(stage.erasers(), call, cache, chunk, head);
   copy_rows(stage.keys, kPanels, call.k, cache.k, chunk, key_head, 0, sizes.key_dim);
-  copy_rows(stage.queries, kPanels, call.q, Tokens{}, chunk, key_head, 0, sizes.key_dim);
+  if (Step::kReads)
+    copy_rows(stage.queries, kPanels, call.q, Tokens{}, chunk, key_head, 0, sizes.key_dim);
   commit_copies();
   copy_rows(stage.values, panels, input, cache.v, chunk, head, left, sizes.value_dim);
   commit_copies();
   if (has_scalars) row_factors(stage, work, scalars, call, chunk);
-  constexpr bool kGatesValues = kRule == Rule::kGdn2 && !kBackward;
+  constexpr bool kGatesValues = kRule == Rule::kGdn2 && !Step::kBackward;
   const int right = min(left + panels * kPanelWidth, sizes.value_dim);
-  const WarpRows w_rows = new_rows(call.w, chunk, head, left, right);
-  LoadedRows w;
-  if (kGatesValues) w.load(w_rows);
+  WriteGates w;
+  if (kGatesValues) w.load(call.w, chunk, head, left, right);
   if constexpr (kRule != Rule::kGdn) {
     wait_for_copies<2>();
     convert_gates(work, parameters, call, chunk, head);
@@ -98,27 +100,20 @@ __device__ __forceinline__ void prepare(Stage<kRule>& stage, Workspace<kRule>& w
   if constexpr (kRule == Rule::kGdn2) convert_erase_gates(stage.erasers(), call, chunk, head);
   if (call.normalize) {
     normalize_rows<T>(stage.keys, chunk);
-    if (call.q.data) normalize_rows<T>(stage.queries, chunk);
+    if (Step::kReads) normalize_rows<T>(stage.queries, chunk);
   }
   publish_to_tensor_cores();
   sync_warpgroup();
 
   if constexpr (kRule == Rule::kGdn) {
-    head_pairs<T>(stage, work, call.scale);
+    head_pairs<T, Step::kReads>(stage, work, call.scale);
   } else {
-    if (kGatesValues) gate_values<T>(stage.values, w_rows, w);
-    channel_pairs<T>(stage, work, call.scale, sizes.key_dim);
+    if (kGatesValues) w.apply<T>(stage.values, call.w.dtype, chunk, panels);
+    channel_pairs<T, kRule, Step::kReads>(stage, work, call.scale, sizes.key_dim);
   }
   invert<T>(stage, work);
   wait_for_copies<0>();
   publish_to_tensor_cores();
-}
-
-__device__ __forceinline__ void prefetch_chunk(const Call& call, const Job& job, int step) {
-  const Chunk chunk = job.sequence.chunk(step);
-  prefetch_rows(call.k, chunk, job.key_head, call.sizes.key_dim);
-  prefetch_rows(call.q, chunk, job.key_head, call.sizes.key_dim);
-  prefetch_rows(call.v, chunk, job.head, call.sizes.value_dim);
 }
 
 }  // namespace samebits::linattn

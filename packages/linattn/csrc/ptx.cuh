@@ -182,6 +182,21 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // This phase also waits for that many bytes of `copy_bulk`.
+  __device__ __forceinline__ void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void copy_bulk(void* target, const void* source, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(target)),
+        "l"(source), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
   // For the end of the latest phase of this parity. Parity 1 passes on a new barrier.
   __device__ __forceinline__ void wait(int parity) {
     uint32_t done;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "prepare.cuh"
-#include "state.cuh"
+#include "step.cuh"
 
 namespace samebits::linattn {
 
@@ -50,78 +50,7 @@ struct Turn {
   __device__ __forceinline__ void advance() { count = count + 1 == 2 * stages ? 0 : count + 1; }
 };
 
-// What a consumer's step works on. The job stays in shared memory, since registers are all taken.
-struct Place {
-  const Sizes& sizes;
-  const Scan& scan;
-  const Job& job;
-  int consumer, step;
-
-  __device__ __forceinline__ int top() const { return job.left + consumer * kPanelWidth; }
-
-  // Its rows of this chunk's matrix of V x `width`.
-  __device__ __forceinline__ char* saved_matrix(char* saved, int width) const {
-    const int64_t number = int64_t{job.first_chunk + step} * sizes.heads + job.head;
-    return saved + number * (2 * sizes.value_dim * width);
-  }
-
-  // Through the consumer's panel of values, which it has read by now.
-  __device__ __forceinline__ void store_output(const Operand& transposed, Panel& values) const {
-    values.store_transposed(transposed);
-    sync_warpgroup();
-    store_rows(values, scan.output, job.sequence.chunk(step), job.head, top(), sizes.value_dim);
-  }
-
-  // For a sequence with nothing to compute.
-  template <typename T>
-  __device__ __forceinline__ void fill_output() const {
-    const Sequence& sequence = job.sequence;
-    const uint32_t pair = pack<T>(sequence.filler(), sequence.filler());
-    const int column = top() + own_column();
-    if (!scan.output.data || column >= sizes.value_dim) return;
-#pragma unroll 1
-    for (int row = own_row(0); row < sequence.length; row += 16) {
-      char* start = address(scan.output, sequence.batch, sequence.start + row, job.head);
-      *reinterpret_cast<uint4*>(start + 2 * column) = {pair, pair, pair, pair};
-    }
-  }
-
-  // Before this step of a forward scan, the state may be wanted as a checkpoint or by the cache.
-  __device__ __forceinline__ float* keeper_of_state(const Cache& cache) const {
-    const Checkpoints& checkpoints = scan.checkpoints;
-    if (checkpoints.states && step < job.chunks && step % checkpoints.every == 0) {
-      const int64_t row = checkpoints.offsets[job.number] + step / checkpoints.every;
-      return state_at(checkpoints.states, sizes, row, job.head);
-    }
-    const bool commits = cache.lengths && step > 0 && step == job.sequence.whole_chunks();
-    return commits ? state_at(scan.first, sizes, job.sequence.slot, job.head) : nullptr;
-  }
-};
-
-// Rounds the state into `operands`, decays it, and returns `operands panels^T`.
-template <typename T, Rule kRule>
-__device__ __forceinline__ Matrix read_state(State& state, Operand (&operands)[kPanels],
-                                             const Panel* panels, const Stage<kRule>& stage,
-                                             const Place& place) {
-  const Sizes& sizes = place.sizes;
-  operands[0] = rounded<T>(state.panels[0]), operands[1] = rounded<T>(state.panels[1]);
-  if (place.scan.saved.states) {
-    char* matrix = place.saved_matrix(place.scan.saved.states, sizes.key_dim);
-    const int top = place.top();
-    save_squares(operands[0], matrix, sizes.value_dim, sizes.key_dim, top, 0);
-    save_squares(operands[1], matrix, sizes.value_dim, sizes.key_dim, top, kPanelWidth);
-  }
-  state.decay(stage);
-  Matrix product;
-  begin_products(operands[0], operands[1], state.panels[0], state.panels[1]);
-#pragma unroll
-  for (int p = 0; p < kPanels; ++p) start_product<T, kAsIs>(product, operands[p], panels[p], p > 0);
-  commit_products();
-  wait_for_products(product);
-  return product;
-}
-
-template <typename T, Rule kRule, bool kBackward>
+template <typename T, Rule kRule, typename Step>
 __device__ __forceinline__ void produce(Ring<kRule>& ring, Turn turn, int producer,
                                         const Call& call, const Cache& cache, const Scan& scan,
                                         const Schedule& schedule) {
@@ -129,12 +58,10 @@ __device__ __forceinline__ void produce(Ring<kRule>& ring, Turn turn, int produc
     const Job& job = ring.jobs.list[at];
     for (int done = 0; uniform(done < job.chunks); ++done, turn.advance()) {
       if (turn.count % Roles<kRule>::kProducers != producer) continue;
-      const int step = kBackward ? job.chunks - 1 - done : done;
-      // With few heads, latency is the limit. Where bandwidth is, prefetching only costs.
-      if (Roles<kRule>::kLight && !kBackward && schedule.split) prefetch_chunk(call, job, step);
+      const int step = Step::kBackward ? job.chunks - 1 - done : done;
       const auto claim = [&] { ring.emptied[turn.stage()].wait(turn.lap() ^ 1); };
-      prepare<T, kRule, kBackward>(ring.stages[turn.stage()], ring.workspaces[producer], call,
-                                   cache, scan.input, job, step, schedule.panels, claim);
+      prepare<T, kRule, Step>(ring.stages[turn.stage()], ring.workspaces[producer], call, cache,
+                              scan.input, job, step, schedule.panels, claim);
       ring.filled[turn.stage()].arrive();
     }
   }
@@ -149,14 +76,16 @@ __device__ __forceinline__ void consume(Ring<kRule>& ring, Turn turn, int consum
   const auto place_of = [&](int at, int step = 0) {
     return Place{sizes, scan, ring.jobs.list[at], consumer, step};
   };
-  const auto first_state = [&](const Job& job) {
-    const bool wanted = scan.first && uniform(job.sequence.slot >= 0 && (job.chunks || scan.last));
-    return wanted ? state_at(scan.first, sizes, job.sequence.slot, job.head) : nullptr;
-  };
   const auto start_landing = [&](int at) {
     if (!lands || !Jobs::has(schedule, at)) return;
     const Place place = place_of(at);
-    if (float* first = first_state(place.job)) ring.landing().start_copy(sizes, first, place.top());
+    if (place.job.first) ring.landing().start_copy(sizes, place.job.first, place.top());
+  };
+  const auto take_stage = [&](auto step) {
+    ring.filled[turn.stage()].wait(turn.lap());
+    step(ring.stages[turn.stage()]);
+    ring.emptied[turn.stage()].arrive();
+    turn.advance();
   };
 
   start_landing(0);
@@ -164,24 +93,29 @@ __device__ __forceinline__ void consume(Ring<kRule>& ring, Turn turn, int consum
     const Job& job = ring.jobs.list[at];
     if (job.sequence.slot < 0) place_of(at).template fill_output<T>();
     State state;
-    float* first = first_state(job);
-    if (lands && uniform(first != nullptr)) {
+    if (lands && uniform(job.first != nullptr)) {
       state.load(ring.landing());
     } else {
       state.fill(job.sequence.filler());
-      if (first) state.load(sizes, first, place_of(at).top());
+      if (job.first) state.load(sizes, job.first, place_of(at).top());
     }
     start_landing(at + 1);
 
-    for (int done = 0;; ++done, turn.advance()) {
+    const int carried = uniform(kGivesOutput<Step> ? job.carried : job.chunks);
+    for (int done = 0;; ++done) {
       const Place place = place_of(at, Step::kBackward ? job.chunks - 1 - done : done);
-      if (float* keeper = Step::kBackward ? nullptr : place.keeper_of_state(cache)) {
-        state.store(sizes, keeper, place.top());
+      float* keeper = Step::kBackward ? nullptr : place.keeper_of_state(cache);
+      if (__builtin_expect(keeper != nullptr, false)) state.store(sizes, keeper, place.top());
+      if (done == carried) break;
+      take_stage([&](Stage<kRule>& stage) { Step::template run<T>(state, stage, place); });
+    }
+    if constexpr (kGivesOutput<Step>) {
+      if (uniform(carried < job.chunks)) {
+        take_stage([&](Stage<kRule>& stage) {
+          Step::template run_last<T>(state, stage, place_of(at, carried));
+        });
+        continue;
       }
-      if (uniform(done == job.chunks)) break;
-      ring.filled[turn.stage()].wait(turn.lap());
-      Step::template run<T>(state, ring.stages[turn.stage()], place);
-      ring.emptied[turn.stage()].arrive();
     }
     if (scan.last && job.number < sizes.sequences) {
       state.store(sizes, state_at(scan.last, sizes, job.number, job.head), place_of(at).top());
@@ -207,6 +141,9 @@ __global__ void __launch_bounds__(Roles<kRule>::kThreads, 1)
                 const __grid_constant__ Scan scan, const __grid_constant__ Schedule schedule) {
   using Role = Roles<kRule>;
   const Cache cache = Step::kBackward ? Cache{} : given_cache;
+  if (kGivesOutput<Step> && blockIdx.x >= schedule.blocks) {
+    return hold_token<T>(call, cache, blockIdx.x - schedule.blocks, schedule.readers);
+  }
   Ring<kRule>& ring = shared_memory<Ring<kRule>>();
   ring.jobs.read(call, cache, scan, schedule);
   for (Stage<kRule>& stage : ring.stages) clear(stage);
@@ -220,7 +157,8 @@ __global__ void __launch_bounds__(Roles<kRule>::kThreads, 1)
   const int role = warpgroup();
   if (role >= kConsumers) {
     change_registers<Role::kRegisters, Role::kProducerRegisters>();
-    produce<T, kRule, Step::kBackward>(ring, turn, role - kConsumers, call, cache, scan, schedule);
+    produce<T, kRule, Step>(ring, turn, role - kConsumers, call, cache, scan, schedule);
+    if (kGivesOutput<Step> && role == kConsumers) ring.jobs.count_tokens(cache, schedule);
   } else {
     change_registers<Role::kRegisters, Role::kConsumerRegisters>();
     if (role < schedule.panels)
@@ -230,12 +168,13 @@ __global__ void __launch_bounds__(Roles<kRule>::kThreads, 1)
 
 template <typename Step>
 void launch_scan(const Call& call, const Cache& cache, const Scan& scan, Stream stream) {
-  const Schedule schedule = schedule_of(call, stream);
+  const Schedule schedule = schedule_of(call, cache, stream);
   if (schedule.jobs == 0) return;
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
     static_assert(sizeof(Ring<kRule>) <= 227 * 1024);
-    const Grid grid{schedule.blocks, Roles<kRule>::kThreads, sizeof(Ring<kRule>)};
+    const int holders = schedule.readers ? call.sizes.sequences : 0;
+    const Grid grid{schedule.blocks + holders, Roles<kRule>::kThreads, sizeof(Ring<kRule>)};
     launch(scan_kernel<decltype(type), kRule, Step>, grid, stream, call, cache, scan, schedule);
   });
 }

@@ -8,7 +8,7 @@ namespace samebits::linattn {
 namespace {
 
 struct BackwardStep {
-  static constexpr bool kBackward = true;
+  static constexpr bool kBackward = true, kReads = true;
 
   template <typename T, Rule kRule>
   static __device__ __forceinline__ void run(State& of_state, Stage<kRule>& stage,

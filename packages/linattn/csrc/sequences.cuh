@@ -65,17 +65,13 @@ __device__ __forceinline__ int first_chunk(const Call& call, int number) {
   return (index_at(call.offsets, number) + int64_t{kChunk - 1} * number) / kChunk;
 }
 
-__device__ __forceinline__ char* address(const Tokens& x, int batch, int token, int head) {
+__device__ __forceinline__ char* address(const Tokens& x, uint32_t batch, int token,
+                                         uint32_t head) {
   return x.data + batch * x.batch_bytes + head * x.head_bytes + token * x.token_bytes;
 }
 
 __device__ __forceinline__ char* new_row(const Tokens& x, const Chunk& chunk, int head, int row) {
   return address(x, chunk.batch, chunk.token, head) + row * x.token_bytes;
-}
-
-__device__ __forceinline__ char* any_row(const Tokens& x, const Tokens& held, const Chunk& chunk,
-                                         int head, int row) {
-  return row < chunk.held ? address(held, chunk.slot, row, head) : new_row(x, chunk, head, row);
 }
 
 // A warpgroup starts to copy a chunk's rows, from column `left` on, into `count` panels. Whatever

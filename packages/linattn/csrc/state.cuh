@@ -14,8 +14,9 @@ struct Landing {
     const int rows = 4 * own < sizes.key_dim ? sizes.value_dim - first : 0;
     const float* source = matrix + first * sizes.key_dim + 4 * own;
 #pragma unroll
-    for (int row = 0; row < 16; ++row, source += sizes.key_dim) {
-      copy_async(&vectors[row][own ^ row % 4 * 2], source, row < rows);
+    for (int row = 0; row < 16; ++row) {
+      copy_async(&vectors[row][own ^ row % 4 * 2], source + row * sizes.key_dim,
+                 row / 8 * 8 < rows);
     }
     commit_copies();
   }

@@ -37,6 +37,12 @@ __device__ __forceinline__ float lane_sum(float value) {
 __device__ __forceinline__ int block_row(int i) { return i / 2 % 2 * 8 + quad(); }
 __device__ __forceinline__ int block_column(int i) { return i / 4 * 8 + 2 * quad_lane() + i % 2; }
 
+// Lanes 0 to 15 point to the rows of a 16 x 16 block, and the others to their right halves.
+__device__ __forceinline__ Fragment transposed_block(const void* row) {
+  const Fragment f = load_matrices<true>(row);
+  return {f.x[0], f.x[2], f.x[1], f.x[3]};
+}
+
 // 64 x 64 values of 16 bits, with the 128-byte swizzle that wgmma reads.
 struct alignas(1024) Panel {
   uint4 vectors[kChunk * 8];
@@ -60,8 +66,7 @@ struct alignas(1024) Panel {
   }
 
   __device__ __forceinline__ Fragment load_transposed(int down, int across) {
-    const Fragment f = load_matrices<true>(lane_row(down, across));
-    return {f.x[0], f.x[2], f.x[1], f.x[3]};
+    return transposed_block(lane_row(down, across));
   }
 
   __device__ __forceinline__ void store_transposed(int down, int across, const Fragment& f) {
@@ -116,12 +121,17 @@ __device__ __forceinline__ Block widened(const Fragment& f) {
   return block;
 }
 
-template <typename T>
-__device__ __forceinline__ Operand rounded(const Matrix& matrix) {
+template <typename Value>
+__device__ __forceinline__ Operand operand_of(Value value) {
   Operand operand;
 #pragma unroll
-  for (int b = 0; b < 4; ++b) operand.block[b] = rounded<T>(matrix.block[b]);
+  for (int b = 0; b < 4; ++b) operand.block[b] = value(b);
   return operand;
+}
+
+template <typename T>
+__device__ __forceinline__ Operand rounded(const Matrix& matrix) {
+  return operand_of([&](int b) { return rounded<T>(matrix.block[b]); });
 }
 
 // Eight values of a row use the same types.
@@ -204,40 +214,13 @@ __device__ __forceinline__ void start_product(Matrix& sum, const Operand& a, con
   }
 }
 
-template <typename T, bool kA, bool kB>
-__device__ __forceinline__ void start_product(Matrix& sum, const Panel& a, const Panel& b,
-                                              bool add) {
+template <typename T, bool kA, bool kB, typename A, typename B>
+__device__ __forceinline__ void start_product(Matrix& sum, const A& a, const B& b, bool add) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    wgmma<T, kA, kB>(sum, add || step > 0, a.descriptor<kA>(step), b.descriptor<kB>(step));
+    wgmma<T, kA, kB>(sum, add || step > 0, a.template descriptor<kA>(step),
+                     b.template descriptor<kB>(step));
   }
-}
-
-// Saved matrices of `rows` x `width` are kept as squares of 8 x 8, so that a warp writes each of
-// its registers as one line. These two move the part that fits of the panel at `top` and `left`.
-__device__ __forceinline__ void save_squares(const Operand& operand, char* matrix, int rows,
-                                             int width, int top, int left) {
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = top + 16 * warp() + 8 * h;
-    uint32_t* own = reinterpret_cast<uint32_t*>(matrix + 2 * (row * width + 8 * left)) + lane();
-    const int columns = row < rows ? width - left : 0;
-#pragma unroll
-    for (int n = 0; n < 8; ++n) {
-      if (8 * n < columns) own[32 * n] = operand.block[n / 2].x[n % 2 * 2 + h];
-    }
-  }
-}
-
-__device__ __forceinline__ void copy_squares(Panel& panel, const char* matrix, int rows, int width,
-                                             int top, int left) {
-  const int own = thread() % kWarpgroup, down = own / 64 * 8, across = own / 8 % 8;
-  const char* source = matrix + 2 * ((top + down) * width + 8 * left) + own % 64 * 16;
-  const int own_rows = left + 8 * across < width ? rows - top - down : 0;
-  uint4* target = &panel.at(down + own % 8, across);
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    copy_async(target + i * 16 * 8, source + i * 32 * width, 16 * i < own_rows);
 }
 
 }  // namespace samebits::linattn

@@ -116,3 +116,18 @@ def test_cuda_is_the_default_for_models_head_sizes(run):
     with use_backend(None), trace() as records:
         gdn(**run.moved(sample("gdn", (1, 2), dims=(128, 128))))
     assert [record.backend for record in records] == ["cuda"]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("count", [1, 5, 128, 129])
+def test_cuda_counts_and_holds_a_token_once_for_any_number_of_sequences(count, run):
+    """Up to 128, blocks of the scan do that, and race its own reads of the lengths."""
+    inputs = run.moved(sample("gdn", (count, 65), heads=(1, 2), dims=(8, 128), fused=True))
+    whole, cache = gdn(**inputs).output, cache_for("gdn", count, inputs)
+    slots = torch.arange(count, device=run.device).flip(0)
+    slots[1:2] = -1
+    for start, stop in pairwise((0, 61, 62, 63, 64, 65)):
+        piece = tokens_of(inputs, (slice(None), slice(start, stop)))
+        output = gdn(**piece, cache=cache, slots=slots).output
+        assert_same_bits(output[slots >= 0], whole[slots >= 0, start:stop])
+        assert cache.lengths.tolist() == [stop * (slot >= 0) for slot in slots.flip(0).tolist()]

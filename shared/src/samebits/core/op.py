@@ -178,6 +178,15 @@ class Op(Generic[Call, Out]):
         return (*map(result.get, names), None)
 
 
+def is_watched() -> bool:
+    """Whether a tracer, forward mode, `trace` or `strict` needs every call to go through an Op."""
+    return (
+        library.tracing()
+        or library.in_forward_mode()
+        or bool(settings.traces.values or settings.strict_blocks.values)
+    )
+
+
 class _Eager(torch.autograd.Function):
     """Old style on purpose: a separate `setup_context` binds the signature on every call."""
 

@@ -12,7 +12,6 @@ from samebits.core.settings import requested_backend
 from samebits.linattn.calls import (
     SHARED_FIELDS,
     Append,
-    Appended,
     Attend,
     sequence_count,
     state_dtype,
@@ -77,6 +76,7 @@ class StateCache:
                 None if rows is None else pool((CHUNK, *rows.shape[2:]), rows.dtype)
                 for rows in self._held_rows()
             ]
+        self._pools = [self._states, self._lengths, *(x for x in self._held if x is not None)]
 
     @property
     def lengths(self) -> Tensor:
@@ -85,7 +85,7 @@ class StateCache:
 
     @property
     def bytes_per_slot(self) -> int:
-        return sum(pool[0].nbytes for pool in self._pools())
+        return sum(pool[0].nbytes for pool in self._pools)
 
     def reset(self, slots: Slots | None = None) -> None:
         """Empties these slots, or all."""
@@ -102,7 +102,7 @@ class StateCache:
             )
         sources = sources.expand_as(targets)
         targets = targets.where(sources < self.slots, self.slots)
-        for pool in self._pools():
+        for pool in self._pools:
             pool.index_copy_(0, targets, pool.index_select(0, sources))
 
     def load(self, slots: Slots, states: Tensor) -> None:
@@ -119,7 +119,7 @@ class StateCache:
         """
         chosen = None if slots is None else self._tensor("slots", slots, False)
         call = self._no_tokens(self.slots if chosen is None else len(chosen))
-        states = self._append(call, chosen).final_state
+        states = APPEND[self.rule](self._appending(call, chosen), self.backend).final_state
         assert states is not None
         return states
 
@@ -129,9 +129,6 @@ class StateCache:
             f"value_heads={self.value_heads}, key_dim={self.key_dim}, value_dim={self.value_dim}, "
             f"dtype={self.dtype}, device='{self.device}', backend={self.backend!r})"
         )
-
-    def _pools(self) -> list[Tensor]:
-        return [self._states, self._lengths, *(pool for pool in self._held if pool is not None)]
 
     def _held_rows(self) -> Sequence[Tensor | None]:
         """Tensors like the k, v, g, b and w that the backend holds for an open chunk."""
@@ -156,9 +153,9 @@ class StateCache:
         unfused = (1.0, False, "log", 0.0, 0.0)
         return Attend(k, k, v, g, b, w, None, None, None, *unfused, None, True, 0, False, False)
 
-    def _append(self, call: Attend, slots: Tensor | None) -> Appended:
+    def _appending(self, call: Attend, slots: Tensor | None) -> Append:
         own = slots, call.with_final_state, call.validate, self._states, self._lengths, *self._held
-        return APPEND[self.rule](Append._make(call[: len(SHARED_FIELDS)] + own), self.backend)
+        return Append._make(call[: len(SHARED_FIELDS)] + own)
 
     def _tensor(self, name: str, slots: Any, distinct: bool) -> Tensor:
         if isinstance(slots, Tensor):
@@ -180,10 +177,10 @@ class StateCache:
         return index.where((index >= 0) & (index < self.slots), self.slots)
 
 
-def append(
+def checked_append(
     cache: StateCache, rule: str, call: Attend, slots: Slots | None, backend: str | None
-) -> Appended:
-    """Runs a checked call on a cache, if the two agree."""
+) -> Append:
+    """A checked call as one on this cache, if the two agree."""
     if not isinstance(cache, StateCache):
         raise TypeError(f"cache must be a StateCache, got {type(cache).__name__}")
     if call.initial_state is not None:
@@ -204,8 +201,8 @@ def append(
     if slots is None:
         if sequences > cache.slots:
             raise ValueError(f"cache has {cache.slots} slots, too few for {sequences} sequences")
-        return cache._append(call, None)
+        return cache._appending(call, None)
     chosen = cache._tensor("slots", slots, True)
     if chosen.shape[0] != sequences:
         raise ValueError(f"slots must have one entry a sequence, {sequences}, got {len(chosen)}")
-    return cache._append(call, chosen)
+    return cache._appending(call, chosen)

@@ -15,10 +15,12 @@ DTYPES = (*FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
 _LARGEST = torch.finfo(torch.float32).max
 
+Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]  # q, k, v, g, b and w
+
 
 def checked_call(
     rule: str,
-    tokens: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None],
+    tokens: Tokens,
     *,
     cu_seqlens: Tensor | None,
     scale: float | None,

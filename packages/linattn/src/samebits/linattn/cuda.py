@@ -1,12 +1,13 @@
 """The CUDA backend, for Hopper: hands pointers and sizes to the kernels in csrc/."""
 
 import importlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from samebits.core.cuda import DTYPE_CODES, multiprocessors, pointer, stream_struct
-from samebits.core.layout import VECTOR_BYTES, starts_rows_on_vectors
+from samebits.core.layout import VECTOR_BYTES, contiguous_like, starts_rows_on_vectors
 from samebits.linattn.calls import (
     Append,
     Appended,
@@ -15,6 +16,7 @@ from samebits.linattn.calls import (
     AttendGrad,
     Call,
     InputGrads,
+    allocate_appended,
     most_chunks,
     slot_count,
     state_shape,
@@ -60,11 +62,23 @@ def attend(call: Attend, out: Attended) -> None:
 
 def append(call: Append, out: Appended) -> None:
     x = _Inputs(call)
-    held = map(pointer, (call.held_k, call.held_v, call.held_g, call.held_b))
-    cache = (call.lengths.data_ptr(), _array(call.slots), slot_count(call), *held)
-    states = call.states.data_ptr(), pointer(out.final_state)
-    scan = (*states, x.v, _tokens(out.output), _NOT_SAVED, _NO_CHECKPOINTS)
-    _C.append(x.call, cache, scan, x.stream)
+    _C.append(*_appending(call, x, out), x.stream)
+
+
+def append_launcher(call: Append) -> Callable[[Tensor, list[int]], Tensor] | None:
+    """For `repeats`: this call on other addresses, unless an input has to be copied."""
+    x = _Inputs(call)
+    if x.kept:
+        return None
+    launch = _C.append_launcher(*_appending(call, x, allocate_appended(call)))
+    packed = call.cu_seqlens is not None
+
+    def launcher(v: Tensor, addresses: list[int]) -> Tensor:
+        output, malformed = contiguous_like(v), _flag_like(v) if packed else None
+        launch(addresses, output.data_ptr(), pointer(malformed), stream_struct(v))
+        return output
+
+    return launcher
 
 
 def attend_backward(call: AttendGrad, out: InputGrads) -> None:
@@ -115,8 +129,8 @@ class _Inputs:
         _, _, heads, value_dim = call.v.shape
         sequences, offsets = batch, (_NO_ARRAY, 0)
         if (packed := call.cu_seqlens) is not None:
-            self.kept.append(malformed := packed.new_empty(1, dtype=torch.int32))
-            sequences, offsets = len(packed) - 1, (_array(packed), malformed.data_ptr())
+            self.malformed = _flag_like(packed)
+            sequences, offsets = len(packed) - 1, (_array(packed), self.malformed.data_ptr())
         sizes = batch, tokens, sequences, key_heads, heads, key_dim, value_dim
         parameters = _array(call.A_log), _array(self.aligned(call.dt_bias))
         gate = _GATE_KINDS[call.gate], call.lower_bound, *parameters
@@ -137,6 +151,17 @@ class _Inputs:
             return x
         self.kept.append(x.clone(memory_format=torch.contiguous_format))
         return self.kept[-1]
+
+
+def _appending(call: Append, x: _Inputs, out: Appended) -> tuple[Struct, Struct, Struct]:
+    held = map(pointer, (call.held_k, call.held_v, call.held_g, call.held_b))
+    cache = (call.lengths.data_ptr(), _array(call.slots), slot_count(call), *held)
+    states = call.states.data_ptr(), pointer(out.final_state)
+    return x.call, cache, (*states, x.v, _tokens(out.output), _NOT_SAVED, _NO_CHECKPOINTS)
+
+
+def _flag_like(x: Tensor) -> Tensor:
+    return x.new_empty(1, dtype=torch.int32)
 
 
 def _is_dense(x: Tensor) -> bool:

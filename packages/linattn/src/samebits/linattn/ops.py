@@ -1,13 +1,13 @@
 """The public functions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from samebits.linattn.cache import Slots, StateCache, append
-from samebits.linattn.calls import Attend
-from samebits.linattn.checks import checked_call
-from samebits.linattn.steps import ATTEND
+from samebits.linattn import repeats
+from samebits.linattn.cache import Slots, StateCache, checked_append
+from samebits.linattn.checks import Tokens, checked_call
+from samebits.linattn.steps import APPEND, ATTEND
 
 
 class Checkpoints(NamedTuple):
@@ -74,9 +74,12 @@ def gdn(
         validate: on a GPU, wait and raise for bad offsets or slots; else their output is NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
-    call = checked_call(
+    return _run(
         "gdn",
         (q, k, v, g, beta, None),
+        cache,
+        slots,
+        backend,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -92,7 +95,6 @@ def gdn(
         save_states=save_states,
         validate=validate,
     )
-    return _run("gdn", call, cache, slots, backend, batched=q.ndim == 4)
 
 
 def kda(
@@ -124,9 +126,12 @@ def kda(
 
     g is `[B, T, HV, K]`, and dt_bias is `[HV, K]` or `[HV * K]`.
     """
-    call = checked_call(
+    return _run(
         "kda",
         (q, k, v, g, beta, None),
+        cache,
+        slots,
+        backend,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -142,7 +147,6 @@ def kda(
         save_states=save_states,
         validate=validate,
     )
-    return _run("kda", call, cache, slots, backend, batched=q.ndim == 4)
 
 
 def gdn2(
@@ -173,9 +177,12 @@ def gdn2(
 
     The erase gate b is `[B, T, HV, K]`, and the write gate w is `[B, T, HV, V]`.
     """
-    call = checked_call(
+    return _run(
         "gdn2",
         (q, k, v, g, b, w),
+        cache,
+        slots,
+        backend,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -189,25 +196,39 @@ def gdn2(
         save_states=save_states,
         validate=validate,
     )
-    return _run("gdn2", call, cache, slots, backend, batched=q.ndim == 4)
 
 
 def _run(
     rule: str,
-    call: Attend,
+    tokens: Tokens,
     cache: StateCache | None,
     slots: Slots | None,
     backend: str | None,
     *,
-    batched: bool,
+    cu_seqlens: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    **options: Any,
 ) -> Result:
-    checkpoints = None
+    form = checkpoints = None
     if cache is not None:
-        output, final_state = append(cache, rule, call, slots, backend)
+        tensors = *tokens, cu_seqlens, A_log, dt_bias, slots
+        found = repeats.repeat(rule, cache, backend, tensors, options.values())
+        if isinstance(found, Tensor):
+            return Result(found, None, None)
+        form = found
+    call = checked_call(
+        rule, tokens, cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias, **options
+    )
+    if cache is not None:
+        appended = checked_append(cache, rule, call, slots, backend)
+        output, final_state = APPEND[rule](appended, cache.backend)
+        if form is not None:
+            repeats.remember(form, tensors, appended)
     elif slots is not None:
         raise ValueError("slots are places in a cache, and no cache was given")
     else:
         output, final_state, states, offsets, _, _ = ATTEND[rule](call, backend)
         if states is not None and offsets is not None:
             checkpoints = Checkpoints(states, offsets)
-    return Result(output if batched else output.squeeze(0), final_state, checkpoints)
+    return Result(output if tokens[0].ndim == 4 else output.squeeze(0), final_state, checkpoints)

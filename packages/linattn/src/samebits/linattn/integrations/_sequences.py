@@ -166,6 +166,6 @@ def _reordered(states: StateCache, rows: Tensor) -> StateCache:
         return states
     options = {name: getattr(states, name) for name in (*_SIZES, "dtype", "device", "backend")}
     resized = StateCache(states.rule, len(rows), **options)
-    for target, source in zip(resized._pools(), states._pools(), strict=True):
+    for target, source in zip(resized._pools, states._pools, strict=True):
         target[: len(rows)] = source[rows]
     return resized

@@ -1,0 +1,71 @@
+"""Repeats a cached CUDA call that has passed its checks, since they outlast a decode step.
+
+A call's form is all that the checks, dispatch and the launch read of it, apart from addresses.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.core.layout import VECTOR_BYTES
+from samebits.core.library import PLAIN_TENSORS
+from samebits.core.op import is_watched
+from samebits.core.settings import requested_backend
+from samebits.linattn.cache import StateCache
+from samebits.linattn.calls import Append
+
+# The caller's tensors, in the order in which the extension takes their addresses.
+FIELDS = ("q", "k", "v", "g", "b", "w", "cu_seqlens", "A_log", "dt_bias", "slots")
+_MOST_FORMS = 1024
+
+Form = tuple[Any, ...]
+Launcher = Callable[[Tensor, list[int]], Tensor]  # from v and the addresses to the output
+
+_launchers: dict[Form, Launcher] = {}
+
+
+def repeat(
+    rule: str, cache: Any, backend: str | None, tensors: Sequence[Any], options: Iterable[Any]
+) -> Tensor | Form | None:
+    """The output if the form is known, else the form, or None for a call that can't be repeated."""
+    if is_watched() or type(cache) is not StateCache or cache.backend != "cuda":
+        return None
+    device = torch._C._cuda_getDevice()
+    parts = [rule, cache._form, cache.slots, requested_backend(backend), device, *options]
+    addresses = []
+    try:
+        for x in tensors:
+            if x is None:
+                parts.append(None)
+                addresses.append(0)
+                continue
+            plain = type(x) in PLAIN_TENSORS and not x.is_neg()
+            if not plain or (x.requires_grad and torch.is_grad_enabled()):
+                return None
+            addresses.append(address := x.data_ptr())
+            parts += x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES
+        launcher = _launchers.get(form := tuple(parts))
+    except (RuntimeError, TypeError):  # a sparse tensor, or a list: the checks will name it
+        return None
+    if launcher is None:
+        return form if device == cache.device.index else None
+    addresses += map(Tensor.data_ptr, cache._pools)
+    return launcher(tensors[2], addresses)
+
+
+def remember(form: Form, tensors: Sequence[Any], call: Append) -> None:
+    """For a call that has run. One that needed a copy or has a second result stays as it is."""
+    checked = (getattr(call, name) for name in FIELDS)
+    moved = (
+        x is not None and x.data_ptr() != y.data_ptr()
+        for x, y in zip(tensors, checked, strict=True)
+    )
+    if call.validate or call.with_final_state or any(moved):
+        return
+    if launcher := import_module("samebits.linattn.cuda").append_launcher(call):
+        if len(_launchers) >= _MOST_FORMS:
+            _launchers.clear()
+        _launchers[form] = launcher
