@@ -1,6 +1,7 @@
 """What `samebits bench` times, and how it calls the peers."""
 
 import importlib
+import os
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -113,6 +114,8 @@ def _eager_chunk(
 
 
 def _fla(rule: str, form: str) -> Any:
+    for other in ("FLA_FLASH_QLA", "FLA_FLASH_KDA"):  # else it hands its calls to these libraries
+        os.environ.setdefault(other, "0")
     name = _FLA_NAMES[rule]
     return getattr(importlib.import_module(f"fla.ops.{name}"), f"{form}_{name}")
 
