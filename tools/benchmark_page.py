@@ -16,6 +16,12 @@ DIRECTIONS = ("forward", "with backward")
 NAMES = {LIMIT: "Limit", "cuda": "CUDA", "triton": "Triton"}
 CAUSES = {"not installed": "wasn't installed", "differs from eager": "differed from eager PyTorch"}
 HOST_BOUND_BELOW = 12  # microseconds of limit
+# Only the smallest is filled, so that equal times hide nothing.
+STYLES: dict[str, dict[str, Any]] = {
+    "CUDA": {"marker": "o", "s": 16, "color": "#1f5fa8"},
+    "Triton": {"marker": "s", "s": 50, "facecolors": "none", "edgecolors": "#d08a10"},
+    "best peer": {"marker": "x", "s": 40, "color": "#c0392b", "linewidths": 0.9},
+}
 
 Benchmark = dict[str, Any]
 
@@ -82,20 +88,18 @@ def draw_chart(benchmarks: list[Benchmark], title: str, path: Path) -> None:
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "samebits"})
     size = (9, 1.2 + 0.2 * len(shown))
     figure, axes = plt.subplots(1, 2, sharex=True, sharey=True, figsize=size, layout="constrained")
-    styles = {"best peer": ("x", "#c0392b"), "Triton": ("s", "#e0a030"), "CUDA": ("o", "#1f5fa8")}
     for axis, direction in zip(axes, DIRECTIONS, strict=True):
-        points: dict[str, list[tuple[float, int]]] = {label: [] for label in styles}
+        points: dict[str, list[tuple[float, int]]] = {label: [] for label in STYLES}
         for row, benchmark in enumerate(shown):
             found = {n: t[direction] for n, t in timed(benchmark).items() if direction in t}
             ratios = {NAMES.get(n, n): 1 / t["share_of_limit"] for n, t in found.items()}
             if peers := [ratio for name, ratio in ratios.items() if name not in NAMES.values()]:
                 ratios["best peer"] = min(peers)
-            for label in styles.keys() & ratios.keys():
+            for label in STYLES.keys() & ratios.keys():
                 points[label].append((ratios[label], row))
-        for label, (marker, colour) in styles.items():
-            area = 14 if label == "CUDA" else 30
+        for label, style in STYLES.items():
             across, down = ([point[at] for point in points[label]] for at in (0, 1))
-            axis.scatter(across, down, area, colour, marker=marker, label=label)
+            axis.scatter(across, down, label=label, **style)
         axis.axvline(1, color="black", linewidth=0.8)
         axis.set(title=direction, xscale="log", xlabel="GPU time over the memory limit")
         axis.set_xticks((1, 2, 5, 10, 20, 50), ("1", "2", "5", "10", "20", "50"))
