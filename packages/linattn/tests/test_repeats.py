@@ -1,13 +1,15 @@
 """A cached CUDA call skips its checks once one of its form has passed them, to no other effect."""
 
 import copy
+from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
 
 from samebits.core import BackendError, QualificationError, strict, trace, use_backend
 from samebits.core.testing import assert_same_bits
-from samebits.linattn import gdn, ops
+from samebits.linattn import gdn, ops, repeats
 from samebits.linattn.samples import TOKEN_INPUTS, cache_for, sample
 
 pytestmark = pytest.mark.gpu
@@ -79,6 +81,16 @@ def test_another_form_is_not_taken_for_a_known_one(change, inputs, cache):
         step |= change(step)
         assert_same_bits(gdn(**step, cache=cache), gdn(**step, backend="cuda"))
         cache.reset()
+
+
+def test_an_input_that_needs_a_copy_is_copied_once_a_call(inputs, cache, monkeypatch):
+    monkeypatch.setattr(repeats, "_launchers", {})
+    cuda, step = import_module("samebits.linattn.cuda"), token(inputs, 0)
+    step["k"] = misaligned(step["k"])
+    gdn(**step, cache=cache)
+    with mock.patch.object(cuda, "_Inputs", wraps=cuda._Inputs) as gathered:
+        gdn(**step, cache=cache)
+    assert gathered.call_count == 1
 
 
 def test_a_known_form_excuses_no_bad_call(inputs, cache):

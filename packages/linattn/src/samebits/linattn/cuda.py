@@ -16,7 +16,6 @@ from samebits.linattn.calls import (
     AttendGrad,
     Call,
     InputGrads,
-    allocate_appended,
     most_chunks,
     slot_count,
     state_shape,
@@ -65,12 +64,12 @@ def append(call: Append, out: Appended) -> None:
     _C.append(*_appending(call, x, out), x.stream)
 
 
-def append_launcher(call: Append) -> Callable[[Tensor, list[int]], Tensor] | None:
+def append_launcher(call: Append, out: Appended) -> Callable[[Tensor, list[int]], Tensor] | None:
     """For `repeats`: this call on other addresses, unless an input has to be copied."""
     x = _Inputs(call)
     if x.kept:
         return None
-    launch = _C.append_launcher(*_appending(call, x, allocate_appended(call)))
+    launch = _C.append_launcher(*_appending(call, x, out))
     packed = call.cu_seqlens is not None
 
     def launcher(v: Tensor, addresses: list[int]) -> Tensor:
@@ -138,7 +137,7 @@ class _Inputs:
         self.call = rule, sizes, self.q, self.k, self.v, *gates, *offsets, *options
 
     def rows(self, x: Tensor) -> Struct:
-        return _tokens(x if _is_dense(x) else self.aligned(x))
+        return _tokens(self.aligned(x))
 
     def states(self, x: Tensor | None) -> int:
         if x is not None and x.dtype != torch.float32:

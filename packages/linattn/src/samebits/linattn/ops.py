@@ -222,9 +222,9 @@ def _run(
     )
     if cache is not None:
         appended = checked_append(cache, rule, call, slots, backend)
-        output, final_state = APPEND[rule](appended, cache.backend)
+        output, final_state = out = APPEND[rule](appended, cache.backend)
         if form is not None:
-            repeats.remember(form, tensors, appended)
+            repeats.remember(form, tensors, appended, out)
     elif slots is not None:
         raise ValueError("slots are places in a cache, and no cache was given")
     else:

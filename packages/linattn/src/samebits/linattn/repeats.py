@@ -15,7 +15,7 @@ from samebits.core.library import PLAIN_TENSORS
 from samebits.core.op import is_watched
 from samebits.core.settings import requested_backend
 from samebits.linattn.cache import StateCache
-from samebits.linattn.calls import Append
+from samebits.linattn.calls import Append, Appended
 
 # The caller's tensors, in the order in which the extension takes their addresses.
 FIELDS = ("q", "k", "v", "g", "b", "w", "cu_seqlens", "A_log", "dt_bias", "slots")
@@ -24,7 +24,7 @@ _MOST_FORMS = 1024
 Form = tuple[Any, ...]
 Launcher = Callable[[Tensor, list[int]], Tensor]  # from v and the addresses to the output
 
-_launchers: dict[Form, Launcher] = {}
+_launchers: dict[Form, Launcher | None] = {}  # None for a form that can't be repeated
 
 
 def repeat(
@@ -51,21 +51,20 @@ def repeat(
     except (RuntimeError, TypeError):  # a sparse tensor, or a list: the checks will name it
         return None
     if launcher is None:
-        return form if device == cache.device.index else None
+        return form if device == cache.device.index and form not in _launchers else None
     addresses += map(Tensor.data_ptr, cache._pools)
     return launcher(tensors[2], addresses)
 
 
-def remember(form: Form, tensors: Sequence[Any], call: Append) -> None:
+def remember(form: Form, tensors: Sequence[Any], call: Append, out: Appended) -> None:
     """For a call that has run. One that needed a copy or has a second result stays as it is."""
     checked = (getattr(call, name) for name in FIELDS)
     moved = (
         x is not None and x.data_ptr() != y.data_ptr()
         for x, y in zip(tensors, checked, strict=True)
     )
-    if call.validate or call.with_final_state or any(moved):
-        return
-    if launcher := import_module("samebits.linattn.cuda").append_launcher(call):
-        if len(_launchers) >= _MOST_FORMS:
-            _launchers.clear()
-        _launchers[form] = launcher
+    repeatable = not (call.validate or call.with_final_state or any(moved))
+    if len(_launchers) >= _MOST_FORMS:
+        _launchers.clear()
+    cuda = import_module("samebits.linattn.cuda")
+    _launchers[form] = cuda.append_launcher(call, out) if repeatable else None
