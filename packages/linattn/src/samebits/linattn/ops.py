@@ -213,7 +213,7 @@ def _run(
     form = checkpoints = None
     if cache is not None:
         tensors = *tokens, cu_seqlens, A_log, dt_bias, slots
-        found = repeats.repeat(rule, cache, backend, tensors, options.values())
+        found = repeats.repeat(rule, cache, backend, tensors, options)
         if isinstance(found, Tensor):
             return Result(found, None, None)
         form = found

@@ -3,7 +3,7 @@
 A call's form is all that the checks, dispatch and the launch read of it, apart from addresses.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -28,13 +28,15 @@ _launchers: dict[Form, Launcher | None] = {}  # None for a form that can't be re
 
 
 def repeat(
-    rule: str, cache: Any, backend: str | None, tensors: Sequence[Any], options: Iterable[Any]
+    rule: str, cache: Any, backend: str | None, tensors: Sequence[Any], options: dict[str, Any]
 ) -> Tensor | Form | None:
     """The output if the form is known, else the form, or None for a call that can't be repeated."""
     if is_watched() or type(cache) is not StateCache or cache.backend != "cuda":
         return None
+    if not (_is_key(options["scale"]) and _is_key(options["lower_bound"])):
+        return None
     device = torch._C._cuda_getDevice()
-    parts = [rule, cache._form, cache.slots, requested_backend(backend), device, *options]
+    parts = [rule, cache._form, cache.slots, requested_backend(backend), device, *options.values()]
     addresses = []
     try:
         for x in tensors:
@@ -68,3 +70,8 @@ def remember(form: Form, tensors: Sequence[Any], call: Append, out: Appended) ->
         _launchers.clear()
     cuda = import_module("samebits.linattn.cuda")
     _launchers[form] = cuda.append_launcher(call, out) if repeatable else None
+
+
+def _is_key(number: Any) -> bool:
+    """Forms compare by value, but True is no scale, and -0.0 has other bits than 0.0."""
+    return number is None or ((isinstance(number, float) or type(number) is int) and number != 0)
