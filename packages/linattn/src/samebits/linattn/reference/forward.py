@@ -1,7 +1,5 @@
 """The recurrence, with and without a cache. States are `[N, HV, V, K]`."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -23,75 +21,78 @@ from samebits.linattn.reference.sequences import Sequences
 
 
 class Recurrence:
+    """Its tokens and states are in the order of `Sequences`."""
+
     def __init__(self, call: Call) -> None:
         self.sequences = Sequences(call)
-        self.x = x = Features._make(map(self.sequences.spread, features_of(call)))
+        self.x = x = Features._make(map(self.sequences.by_position, features_of(call)))
         self.query, self.decay = x.q * call.scale, exp(x.g)
         self.eraser, self.value = x.b * x.k, x.w * x.v
 
     def step(self, at: int, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """S', u and the next S."""
-        decayed = state * self.decay[:, at, :, None]
-        update = self.value[:, at] - tree_sum(decayed * self.eraser[:, at, :, None])
-        written = decayed + update[..., None] * self.x.k[:, at, :, None]
-        return decayed, update, self.sequences.choose(at, written, state)
-
-    def states(self, state: Tensor) -> Iterator[Tensor]:
-        """The state before each token, and after the last."""
-        yield state
-        for at in range(self.sequences.longest):
-            state = self.step(at, state)[2]
-            yield state
+        """S', u and the next S, of the sequences that have a token at this position."""
+        rows = self.sequences.rows(at)
+        decayed = state[: self.sequences.batch_sizes[at]] * self.decay[rows, :, None]
+        update = self.value[rows] - tree_sum(decayed * self.eraser[rows, :, None])
+        return decayed, update, decayed + update[..., None] * self.x.k[rows, :, None]
 
     def run(self, state: Tensor, every: int = 0) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The spread output, the final state, and the state before every nth token."""
-        output, kept, states = torch.empty_like(self.x.v), [], self.states(state)
-        for at, state in enumerate(states):
-            if at:
-                output[:, at - 1] = tree_sum(state * self.query[:, at - 1, :, None])
-            if every and at % every == 0 and at < self.sequences.longest:
-                kept.append(state)
-        return output, state, kept
+        """The output, the unsorted final states, and the states before every nth token."""
+        sequences, kept = self.sequences, []
+        output, final = torch.empty_like(self.x.v), state.clone()
+        for at in range(sequences.longest):
+            rows, (size, continuing) = sequences.rows(at), sequences.batch_sizes[at : at + 2]
+            if every and at % every == 0:
+                kept.append(state[:size])
+            state = self.step(at, state)[2]
+            output[rows] = tree_sum(state * self.query[rows, :, None])
+            if continuing < size:
+                final[continuing:size] = state[continuing:]
+        return output, sequences.unsorted(final), kept
 
 
-def first_state(call: Attend | AttendGrad, count: int) -> Tensor:
+def first_state(call: Attend | AttendGrad, sequences: Sequences) -> Tensor:
     dtype = state_dtype(call.q.dtype)
     if call.initial_state is None:
-        return call.q.new_zeros((count, *state_shape(call)), dtype=dtype)
-    return call.initial_state.to(dtype)
+        return call.q.new_zeros((sequences.count, *state_shape(call)), dtype=dtype)
+    return call.initial_state[sequences.order].to(dtype)
 
 
 def attend(call: Attend, out: Attended) -> None:
     recurrence = Recurrence(call)
     sequences, every = recurrence.sequences, call.checkpoint_every
-    output, state, kept = recurrence.run(first_state(call, sequences.count), every)
-    out.output.copy_(sequences.collect(output))
+    output, state, kept = recurrence.run(first_state(call, sequences), every)
+    out.output.copy_(sequences.by_sequence(output))
     if out.final_state is not None:
         out.final_state.copy_(state if sequences.padding == 0 else state * torch.nan)
     if out.checkpoint_states is not None and out.checkpoint_offsets is not None:
         counts = [-(-length // every) for length in sequences.lengths]
         out.checkpoint_offsets.copy_(sequences.offsets(counts))
-        if kept:
-            states = torch.stack(kept, 1)
-            used = states[sequences.within(counts)] if sequences.packed else states.flatten(0, 1)
-            out.checkpoint_states[: len(used)] = used
+        firsts = out.checkpoint_offsets[sequences.order]
+        for nth, states in enumerate(kept):
+            out.checkpoint_states.index_copy_(0, firsts[: len(states)] + nth, states)
 
 
 def append(call: Append, out: Appended) -> None:
-    recurrence, spare = Recurrence(call), slot_count(call)
+    recurrence = Recurrence(call)
     sequences = recurrence.sequences
-    slots = (
-        torch.arange(sequences.count, device=call.q.device) if call.slots is None else call.slots
-    )
-    usable = (slots >= 0) & (slots < spare) & (sequences.padding == 0)
-    index = slots.long().where(usable, spare)
-    output, state, _ = recurrence.run(call.states[index])
+    rows = torch.arange(sequences.count, device=call.q.device)
+    slots = rows if call.slots is None else call.slots
+    usable = (slots >= 0) & (slots < slot_count(call)) & (sequences.padding == 0)
+    index, counts = slots.long().where(usable, 0), sequences.offsets(sequences.lengths).diff()
+    output, state, _ = recurrence.run(call.states[index[sequences.order]])
+    usable_states = usable[:, None, None, None]
     if sequences.longest:
-        call.states.index_copy_(0, index, state)
-        call.lengths.index_add_(0, index, sequences.offsets(sequences.lengths).diff())
+        # Dropping a skipped sequence would wait for the GPU, so it repeats a usable one's write.
+        # If there is none, slot 0 is given what it already holds.
+        writer = rows.where(usable, usable.int().argmax())
+        written = state.where(usable_states, call.states[0])
+        call.states.index_copy_(0, index[writer], written[writer])
+        call.lengths.index_add_(0, index[writer], counts * usable)
 
-    usable = usable[:, None, None, None]
     filler = torch.where(slots == PADDING_SLOT, sequences.padding, torch.nan)[:, None, None, None]
-    out.output.copy_(sequences.collect(output.where(usable, filler)))
+    owners = sequences.owners()
+    output = output.where(usable_states[owners, 0], filler[owners, 0])
+    out.output.copy_(sequences.by_sequence(output))
     if out.final_state is not None:
-        out.final_state.copy_(state.where(usable, filler))
+        out.final_state.copy_(state.where(usable_states, filler))
