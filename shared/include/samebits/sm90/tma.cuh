@@ -1,0 +1,94 @@
+// TMA: one thread starts a copy from global to shared memory, whose bytes complete an mbarrier.
+#pragma once
+
+#include <cuda.h>
+
+#include "samebits/launch.cuh"
+#include "samebits/sm90/mbarrier.cuh"
+
+namespace samebits::sm90 {
+
+// A kernel takes it as a `const __grid_constant__` parameter.
+using TmaDescriptor = CUtensorMap;
+
+// A box's rows are as wide as the 128-byte swizzle.
+constexpr int kBoxColumns = 64;
+
+// Row-major matrices of a 16-bit type. The address and the strides, which count elements, are
+// multiples of 16 bytes.
+struct TmaTensor {
+  void* data;
+  int64_t rows, columns, row_stride;
+  int64_t batches = 1, batch_stride = 0;
+};
+
+// Describes copies of `box_rows` x kBoxColumns elements, which arrive with the 128-byte swizzle.
+// Elements outside their matrix arrive as zeros. The calling thread must have set its device.
+inline TmaDescriptor make_tma_descriptor(const TmaTensor& tensor, int box_rows) {
+  // Fetched through the runtime, so that the extension imports where there is no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    const char* name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+    if (function == nullptr) throw std::runtime_error("samebits: the driver doesn't support TMA");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const int64_t batch_stride = tensor.batches > 1 ? tensor.batch_stride : tensor.row_stride;
+  const cuuint64_t sizes[] = {cuuint64_t(tensor.columns), cuuint64_t(tensor.rows),
+                              cuuint64_t(tensor.batches)};
+  const cuuint64_t stride_bytes[] = {cuuint64_t(tensor.row_stride) * 2,
+                                     cuuint64_t(batch_stride) * 2};
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  TmaDescriptor descriptor;
+  const CUresult status =
+      encode(&descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, sizes, stride_bytes, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("samebits: no TMA descriptor, driver error " + std::to_string(status));
+  }
+  return descriptor;
+}
+
+// A box's first element. It may lie outside the tensor.
+struct TmaCoord {
+  int column, row, batch;
+};
+
+#define SAMEBITS_TMA_LOAD(suffix, mask, ...)                                               \
+  asm volatile(                                                                            \
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" suffix \
+      " [%0], [%1, {%2, %3, %4}], [%5]" mask ";" ::"r"(smem_address(target)),              \
+      "l"(&descriptor), "r"(at.column), "r"(at.row), "r"(at.batch), __VA_ARGS__            \
+      : "memory")
+
+// `target` is aligned to 1024 bytes.
+__device__ __forceinline__ void tma_load(void* target, const TmaDescriptor& descriptor, TmaCoord at,
+                                         Mbarrier& barrier) {
+  SAMEBITS_TMA_LOAD("", "", "r"(smem_address(&barrier)));
+}
+
+// The box arrives at the same offset, and counts on the same barrier, in each CTA of `cta_mask`.
+__device__ __forceinline__ void tma_load_multicast(void* target, const TmaDescriptor& descriptor,
+                                                   TmaCoord at, Mbarrier& barrier,
+                                                   uint16_t cta_mask) {
+  SAMEBITS_TMA_LOAD(".multicast::cluster", ", %6", "r"(smem_address(&barrier)), "h"(cta_mask));
+}
+
+#undef SAMEBITS_TMA_LOAD
+
+// Copies contiguous bytes, with no descriptor. Addresses and size are multiples of 16.
+__device__ __forceinline__ void tma_load_bulk(void* target, const void* source, int bytes,
+                                              Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(smem_address(target)),
+      "l"(source), "r"(bytes), "r"(smem_address(&barrier))
+      : "memory");
+}
+
+}  // namespace samebits::sm90
