@@ -1,28 +1,16 @@
-#include "samebits/binding.h"
-
+#include "samebits/launcher.h"
 #include "swiglu.h"
 
-using samebits::Address;
-using samebits::Dtype;
-using samebits::Rows;
-using samebits::Stream;
+using samebits::def_launcher;
 using namespace samebits::swiglu;
 
-SAMEBITS_STRUCT(Options, bool, bool, bool, bool, float, float, float, bool);
-SAMEBITS_STRUCT(Grads, Address, Address);
+SAMEBITS_FIELDS(Options, packed, interleaved, float32_result, eager, alpha, up_offset, limit,
+                limit_after_silu);
+SAMEBITS_FIELDS(Grads, gate, up);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
-  module.def("activate",
-             [](const Rows& gate, const Rows& up, Address result, const Options& options,
-                Stream stream) { activate(gate, up, result, options, stream); });
-  // A small call's time is the host's, and describing rows costs less here than in Python.
-  module.def("activate_contiguous",
-             [](Address gate, Address up, Dtype dtype, int64_t elements, int64_t width,
-                Address result, const Options& options, Stream stream) {
-               const int64_t count = elements / width;
-               activate({gate, dtype, count, width, count, 1, width, 0, 0},
-                        {up, dtype, count, width, count, 1, width, 0, 0}, result, options, stream);
-             });
-  module.def("activate_backward", &activate_backward);
+  def_launcher(module, "activate", &activate, "gate, up, result, options");
+  def_launcher(module, "activate_backward", &activate_backward,
+               "gate, up, upstream, grads, options");
 }

@@ -1,6 +1,6 @@
 """What every backend implements: `activate(call, out)` and `activate_backward(call, out)`.
 
-Both calls end in the fields of `struct Options` in csrc/swiglu.h, in its order.
+Both calls end in the same options.
 """
 
 import math
