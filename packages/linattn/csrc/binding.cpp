@@ -13,31 +13,7 @@ using namespace samebits::linattn;
 
 namespace {
 
-// A Cache, as Python passes it. The held rows are dense: `[slots, kChunk, heads, width]`.
-struct Pools {
-  int64_t* lengths;
-  Array slots;
-  int slot_count;
-  char *k, *v, *g, *b;
-
-  Cache for_call(const Call& call) const {
-    const auto dense = [](char* data, Dtype dtype, int64_t heads, int width) {
-      return Tokens(data, dtype, kChunk * heads * width, heads * width, width);
-    };
-    const Sizes& sizes = call.sizes;
-    return {lengths,
-            slots,
-            slot_count,
-            dense(k, call.k.dtype, sizes.key_heads, sizes.key_dim),
-            dense(v, call.v.dtype, sizes.heads, sizes.value_dim),
-            dense(g, Dtype::kFloat32, sizes.heads, call.rule == Rule::kGdn ? 1 : sizes.key_dim),
-            call.rule == Rule::kGdn2 ? dense(b, Dtype::kFloat16, sizes.heads, sizes.key_dim)
-                                     : dense(b, Dtype::kFloat32, sizes.heads, 1)};
-  }
-};
-
-void append(const Call& call, const Pools& pools, const Scan& scan, Stream stream) {
-  const Cache cache = pools.for_call(call);
+void append(const Call& call, const Cache& cache, const Scan& scan, Stream stream) {
   plan(call, {}, stream);
   scan_forward(call, cache, scan, stream);
   if (!scan_holds(call, cache)) hold_open_chunks(call, cache, stream);
@@ -45,18 +21,18 @@ void append(const Call& call, const Pools& pools, const Scan& scan, Stream strea
 
 // An `append` that is repeated with other addresses: those of `repeats.FIELDS`, then the cache's.
 struct AppendLauncher {
-  std::tuple<Call, Pools, Scan> known;
+  std::tuple<Call, Cache, Scan> known;
 
   void operator()(const std::array<Address, 16>& addresses, Address output, Address malformed,
                   Stream stream) const {
-    auto [call, pools, scan] = known;
+    auto [call, cache, scan] = known;
     const Address* next = addresses.data();
     const auto fill = [&](auto*&... pointers) { ((pointers = *next++), ...); };
     fill(call.q.data, call.k.data, call.v.data, call.g.data, call.b.data, call.w.data);
-    fill(call.offsets.data, call.gate.log_rate.data, call.gate.bias.data, pools.slots.data);
-    fill(scan.first, pools.lengths, pools.k, pools.v, pools.g, pools.b);
+    fill(call.offsets.data, call.gate.log_rate.data, call.gate.bias.data, cache.slots.data);
+    fill(scan.first, cache.lengths, cache.k.data, cache.v.data, cache.g.data, cache.b.data);
     scan.input.data = call.v.data, scan.output.data = output, call.malformed = malformed;
-    append(call, pools, scan, stream);
+    append(call, cache, scan, stream);
   }
 };
 
@@ -70,10 +46,10 @@ SAMEBITS_STRUCT(Sizes, int, int, int, int, int, int, int);
 SAMEBITS_STRUCT(Gate, GateKind, float, Array, Array);
 SAMEBITS_STRUCT(Call, Rule, Sizes, Tokens, Tokens, Tokens, Tokens, Tokens, Tokens, Array, Address,
                 Gate, float, bool, float);
-SAMEBITS_STRUCT(Pools, Address, Array, int, Address, Address, Address, Address);
+SAMEBITS_STRUCT(Cache, Address, int64_t, Array, int, Tokens, Tokens, Tokens, Tokens);
 SAMEBITS_STRUCT(Checkpoints, Address, Address, int);
 SAMEBITS_STRUCT(Saved, Address, Address);
-SAMEBITS_STRUCT(Scan, Address, Address, Tokens, Tokens, Saved, Checkpoints);
+SAMEBITS_STRUCT(Scan, Address, int64_t, Address, Tokens, Tokens, Saved, Checkpoints);
 SAMEBITS_STRUCT(KeyGradients, Saved, Address, Tokens, Tokens, Tokens, Tokens, Tokens, Tokens, int,
                 Address);
 SAMEBITS_STRUCT(GateGradients, Address, Address, Array, Array, Array);
@@ -89,8 +65,8 @@ PYBIND11_MODULE(_C, module) {
     scan_forward(call, {}, scan, stream);
   });
   module.def("append", &append);
-  module.def("append_launcher", [](const Call& call, const Pools& pools, const Scan& scan) {
-    return pybind11::cpp_function(AppendLauncher{{call, pools, scan}});
+  module.def("append_launcher", [](const Call& call, const Cache& cache, const Scan& scan) {
+    return pybind11::cpp_function(AppendLauncher{{call, cache, scan}});
   });
   module.def("scan_backward", &scan_backward);
   module.def("key_gradients", &key_gradients);

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   if (sequence.slot < 0) return;
   if (parts) hold_rows<T>(call, cache, sequence, blockIdx.x / sequences, parts);
   __syncthreads();
-  if (parts <= 1 && thread() == 0) cache.lengths[sequence.slot] += sequence.length;
+  if (parts <= 1 && thread() == 0) *length_of(cache, sequence.slot) += sequence.length;
 }
 
 }  // namespace

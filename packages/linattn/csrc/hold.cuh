@@ -68,7 +68,7 @@ __device__ __forceinline__ void hold_rows(const Call& call, const Cache& cache,
 // They count in the length's high bits, which `sequence_of` ignores.
 __device__ __forceinline__ void count_token(const Cache& cache, int slot, uint32_t readers) {
   constexpr int kShift = 40;
-  auto* length = reinterpret_cast<unsigned long long*>(cache.lengths + slot);
+  auto* length = reinterpret_cast<unsigned long long*>(length_of(cache, slot));
   const uint32_t earlier = atomicAdd(length, 1ull << kShift) >> kShift;
   if ((earlier + 1) % readers == 0) atomicAdd(length, 1 - (uint64_t{readers} << kShift));
 }

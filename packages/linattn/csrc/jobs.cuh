@@ -74,8 +74,9 @@ struct Jobs {
     const int left = (index & schedule.split) * kPanelWidth;
     const bool commits = cache.lengths && sequence.whole_chunks() == chunks;
     const int carried = scan.last || scan.saved.states || commits ? chunks : max(chunks - 1, 0);
-    float* first =
-        wanted && scan.first ? state_at(scan.first, sizes, sequence.slot, head) : nullptr;
+    float* first = wanted && scan.first
+                       ? state_at(scan.first + sequence.slot * scan.first_stride, sizes, 0, head)
+                       : nullptr;
     list[thread()] = {sequence, head, key_head, left, number, chunks, first_chunk(call, number),
                       carried,  first};
   }

@@ -59,6 +59,7 @@ struct Call {
 // Held rows have the fused options applied, and v is already multiplied by w.
 struct Cache {
   int64_t* lengths;  // null without a cache
+  int64_t length_stride;
   Array slots;
   int slot_count;
   Tokens k, v, g, b;
@@ -78,7 +79,8 @@ struct Saved {
 
 // A pass over each sequence's chunks. Backward, each of these is a gradient.
 struct Scan {
-  float* first;  // with a cache, its pool of states
+  float* first;          // with a cache, its pool of states
+  int64_t first_stride;  // in floats, from one sequence or slot to the next
   float* last;
   Tokens input, output;
   Saved saved;

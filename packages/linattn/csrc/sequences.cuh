@@ -38,6 +38,10 @@ __device__ __forceinline__ int64_t index_at(const Array& indices, int at) {
                                         : static_cast<const int32_t*>(indices.data)[at];
 }
 
+__device__ __forceinline__ int64_t* length_of(const Cache& cache, int slot) {
+  return cache.lengths + slot * cache.length_stride;
+}
+
 // A packed call has one more than `sizes.sequences`: the tokens past the last offset.
 __device__ __forceinline__ Sequence sequence_of(const Call& call, const Cache& cache, int number) {
   const bool real = number < call.sizes.sequences;
@@ -54,7 +58,7 @@ __device__ __forceinline__ Sequence sequence_of(const Call& call, const Cache& c
     sequence.length -= sequence.start;
   }
   if (cache.lengths && sequence.slot >= 0) {
-    sequence.held = cache.lengths[sequence.slot] & (kChunk - 1);
+    sequence.held = *length_of(cache, sequence.slot) & (kChunk - 1);
   }
   return sequence;
 }

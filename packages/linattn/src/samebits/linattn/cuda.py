@@ -49,7 +49,7 @@ def attend(call: Attend, out: Attended) -> None:
     x = _Inputs(call)
     every = min(call.checkpoint_every // CHUNK, 2**30)
     scan = (
-        x.states(call.initial_state),
+        *x.states(call.initial_state),
         pointer(out.final_state),
         x.v,
         _tokens(out.output),
@@ -85,7 +85,7 @@ def attend_backward(call: AttendGrad, out: InputGrads) -> None:
     saved, of_output = _saved(call, x), x.rows(call.grad_output)
     of_states = _room_for_chunks(call, call.k.shape[3])
     of_initial = _float32_room(out.initial_state)
-    ends = x.states(call.grad_final_state), pointer(of_initial)
+    ends = *x.states(call.grad_final_state), pointer(of_initial)
     scan = (*ends, of_output, _tokens(out.v), (of_states.data_ptr(), 0), _NO_CHECKPOINTS)
     _C.scan_backward(x.call, scan, x.stream)
     if out.initial_state is not None and of_initial is not None:
@@ -139,10 +139,10 @@ class _Inputs:
     def rows(self, x: Tensor) -> Struct:
         return _tokens(self.aligned(x))
 
-    def states(self, x: Tensor | None) -> int:
+    def states(self, x: Tensor | None) -> tuple[int, int]:
         if x is not None and x.dtype != torch.float32:
             self.kept.append(x := x.float())
-        return pointer(self.aligned(x))
+        return pointer(self.aligned(x)), 0 if x is None else x.shape[1:].numel()
 
     def aligned(self, x: Tensor | None) -> Tensor | None:
         """With rows that can be read as whole vectors."""
@@ -153,9 +153,15 @@ class _Inputs:
 
 
 def _appending(call: Append, x: _Inputs, out: Appended) -> tuple[Struct, Struct, Struct]:
-    held = map(pointer, (call.held_k, call.held_v, call.held_g, call.held_b))
-    cache = (call.lengths.data_ptr(), _array(call.slots), slot_count(call), *held)
-    states = call.states.data_ptr(), pointer(out.final_state)
+    held = map(_tokens, (call.held_k, call.held_v, call.held_g, call.held_b))
+    cache = (
+        call.lengths.data_ptr(),
+        call.lengths.stride(0),
+        _array(call.slots),
+        slot_count(call),
+        *held,
+    )
+    states = call.states.data_ptr(), call.states.stride(0), pointer(out.final_state)
     return x.call, cache, (*states, x.v, _tokens(out.output), _NOT_SAVED, _NO_CHECKPOINTS)
 
 
@@ -175,7 +181,7 @@ def _saved(call: AttendGrad, x: _Inputs) -> Struct:
     rooms = [_room_for_chunks(call, width) for width in (call.k.shape[3], CHUNK)]
     x.kept += rooms
     saved = tuple(map(pointer, rooms))
-    scan = (x.states(call.initial_state), 0, x.v, _NO_TOKENS, saved, _NO_CHECKPOINTS)
+    scan = (*x.states(call.initial_state), 0, x.v, _NO_TOKENS, saved, _NO_CHECKPOINTS)
     _C.attend(x.call, scan, x.stream)
     return saved
 

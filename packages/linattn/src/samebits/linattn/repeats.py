@@ -37,6 +37,7 @@ def repeat(
         return None
     device = torch._C._cuda_getDevice()
     parts = [rule, cache._form, cache.slots, requested_backend(backend), device, *options.values()]
+    parts += map(Tensor.stride, cache._pools)
     addresses = []
     try:
         for x in tensors:

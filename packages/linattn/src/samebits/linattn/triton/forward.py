@@ -21,6 +21,7 @@ from samebits.linattn.triton.tiles import (
     View,
     load_rows,
     load_scalars,
+    pool_view,
     store_rows,
     store_scalars,
     view,
@@ -57,9 +58,10 @@ def append(call: Append, out: Appended) -> None:
         _hold_open_chunks(
             (sequences * heads,),
             **{name: view(getattr(x, name)) for name in "kvgbw"},
-            **{f"held_{name}": view(getattr(held, name)) for name in "kvgbw"},
+            **{f"held_{name}": pool_view(getattr(held, name)) for name in "kvgbw"},
             sequences=plan.sequences,
             lengths=call.lengths,
+            length_stride=call.lengths.stride(0),
             heads=heads,
             group=heads // x.k.shape[2],
             K=x.k.shape[3],
@@ -84,6 +86,7 @@ def _hold_open_chunks(
     held_w: View,
     sequences: tl.tensor,
     lengths: tl.tensor,
+    length_stride: tl.int64,
     heads: tl.int32,
     group: tl.int32,
     K: tl.constexpr,
@@ -105,7 +108,7 @@ def _hold_open_chunks(
     if CHANNEL_FACTORS:
         _copy(w, held_w, source, target, head, V, True)
     if head == 0:
-        tl.atomic_add(lengths + sequence.slot, sequence.length, sem="relaxed")
+        tl.atomic_add(lengths + sequence.slot * length_stride, sequence.length, sem="relaxed")
 
 
 @triton.jit

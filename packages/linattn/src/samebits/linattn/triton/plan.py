@@ -57,6 +57,7 @@ def plan_of(call: Call, checkpoint_every: int = 0) -> Plan:
         offsets=call.cu_seqlens,
         slots=slots,
         lengths=lengths,
+        length_stride=0 if lengths is None else lengths.stride(0),
         sequences=plan.sequences,
         chunks=plan.chunks,
         count=count,
@@ -127,6 +128,7 @@ def _plan(
     offsets: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
+    length_stride: tl.int64,
     sequences: tl.tensor,
     chunks: tl.tensor,
     count: tl.int64,
@@ -160,7 +162,7 @@ def _plan(
             batch, length = zero, tl.where(faults != 0, tl.where(real, zero, tokens), stop - start)
             start = tl.where(faults != 0, zero, start)
         if lengths is not None:
-            held = tl.load(lengths + slot, mask=slot >= 0, other=0) & (CHUNK - 1)
+            held = tl.load(lengths + slot * length_stride, mask=slot >= 0, other=0) & (CHUNK - 1)
         computed = (slot >= 0) & ((length > 0) | (replay != 0))
         own_chunks = tl.where(computed, (held + length + (CHUNK - 1)) // CHUNK, zero)
         own_checkpoints = tl.where(computed, (length + every - 1) // every, zero)

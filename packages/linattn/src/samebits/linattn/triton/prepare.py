@@ -25,6 +25,7 @@ from samebits.linattn.triton.tiles import (
     load_factors,
     load_rows,
     load_scalars,
+    pool_view,
     store_block,
     view,
 )
@@ -78,7 +79,7 @@ def prepare(
         _prepare(
             (chunks * heads,),
             **{name: view(rows) for name, rows in x._asdict().items()},
-            **{f"held_{name}": held and view(getattr(held, name)) for name in "kvgbw"},
+            **{f"held_{name}": held and pool_view(getattr(held, name)) for name in "kvgbw"},
             spans=decays.new_spans(x.g),
             chunks=plan.chunks,
             heads=heads,

@@ -50,6 +50,7 @@ def scan(
         _scan(
             grid,
             **arguments,
+            first_stride=arguments["first"].stride(0),
             updates=prepared.updates,
             output=view(output),
             checkpoints=checkpoints,
@@ -159,6 +160,7 @@ def _scan(
     last: tl.tensor,
     with_first: tl.int32,
     with_last: tl.int32,
+    first_stride: tl.int64,
     updates: tl.tensor,
     output: View,
     checkpoints: tl.tensor,
@@ -179,7 +181,9 @@ def _scan(
     row, key = tl.arange(0, CHUNK), tl.arange(0, BK)
     state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
     if (with_first != 0) & (sequence.slot >= 0):
-        state = load_block(first, sequence.slot * heads + head, value, key, V, K)
+        state = load_block(
+            first + sequence.slot * first_stride, head.to(tl.int64), value, key, V, K
+        )
 
     # Float32 states are stored between runs of chunks, when registers are free.
     run = every if checkpoints is not None else tl.maximum(sequence.chunks, 1)
@@ -216,7 +220,9 @@ def _scan(
                 store_rows(output, chunk, head, value, tl.trans(read.to(dtype)), V)
         if COMMIT:  # noqa: SIM102 (decided when compiling)
             if end == whole:
-                store_block(first, sequence.slot * heads + head, value, key, state, V, K)
+                store_block(
+                    first + sequence.slot * first_stride, head.to(tl.int64), value, key, state, V, K
+                )
 
     if with_last != 0:
         store_block(last, number * heads + head, value, key, state, V, K)

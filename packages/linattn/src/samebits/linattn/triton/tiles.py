@@ -46,7 +46,12 @@ def view(tensor: Tensor | None) -> View | None:
         fits = starts_rows_on_vectors(tensor) if in_vectors else tensor.stride(3) == 1
     if not fits:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return View(tensor, *map(disguised, tensor.stride()[:3]))
+    return pool_view(tensor)
+
+
+def pool_view(pool: Tensor) -> View:
+    """Never copies: kernels write to a cache's pools, whose slots are dense and aligned."""
+    return View(pool, *map(disguised, pool.stride()[:3]))
 
 
 def block_for(width: int, most: int = 256) -> int:
