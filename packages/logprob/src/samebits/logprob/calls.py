@@ -1,6 +1,7 @@
 """What every backend implements: `score` and `score_backward`, and for vocabulary shards
 `summarize` and `merge`. Each takes `(call, out)`."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -87,7 +88,8 @@ def allocate_scores(call: Score) -> Scores:
         logprob = torch.empty_like(call.targets, dtype=torch.float32)
     state = None
     if call.keep_state:
-        state = logprob.new_empty((call.logits.shape[:-1].numel(), STATE_WIDTH))
+        # `Size.numel()` and `len()` would make a compiler specialise on the number of rows.
+        state = logprob.new_empty((math.prod(call.logits.shape[:-1]), STATE_WIDTH))
     if not call.with_stats:
         return Scores(logprob, None, None, None, state)
     rows = call.logits.shape[:-1]

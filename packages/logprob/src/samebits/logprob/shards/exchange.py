@@ -36,10 +36,10 @@ def sum_in_rank_order(addend: Tensor, dtype: torch.dtype, group: Any, ranks: int
     An all-reduce picks its order by size and position. Here each rank adds one slice.
     """
     flat = addend.flatten()
-    if padding := -len(flat) % ranks:
+    if padding := -flat.numel() % ranks:
         flat = torch.nn.functional.pad(flat, (0, padding))
     pieces = collectives.wait_tensor(collectives.all_to_all_single(flat, None, None, group))
-    total, *later = pieces.view(ranks, len(flat) // ranks).unbind()
+    total, *later = pieces.view(ranks, flat.numel() // ranks).unbind()
     for piece in later:
         total = total + piece
     return gathered(total.to(dtype), group)[: addend.numel()].view(addend.shape)
