@@ -159,3 +159,49 @@ def test_a_merge_without_the_shards_own_message_raises():
     )
     with pytest.raises(ValueError, match="messages must include this shard's own"):
         second.merge([first.message])
+
+
+def tensor_arguments():
+    logits, targets = normal((2, 80), 1).requires_grad_() * 1, torch.tensor([3, 5])
+    per_row = {"mask": torch.tensor([True, True]), "temperature": torch.tensor([0.7, 1.3])}
+    return {"logits": logits, "targets": targets, **per_row}
+
+
+def merged_alone(part):
+    return part.merge([part.message]).logprob
+
+
+def change_and_merge(arguments, name, merge=merged_alone):
+    part = partial_stats(**arguments, vocab_offset=0)
+    arguments[name].detach()[0] = 0
+    return merge(part)
+
+
+@pytest.mark.parametrize("name", ["logits", "targets", "mask", "temperature"])
+def test_a_tensor_changed_before_the_merge(name):
+    with pytest.raises(RuntimeError, match=f"{name} was changed in place between"):
+        change_and_merge(tensor_arguments(), name)
+    with torch.inference_mode():  # whose tensors don't count their changes
+        expected = selected_logprob(**tensor_arguments())
+        assert_same_bits(change_and_merge(tensor_arguments(), name), expected)
+
+
+def test_logits_changed_before_a_compiled_merge():
+    compiled = torch.compile(merged_alone, backend="aot_eager")
+    part = partial_stats(**tensor_arguments(), vocab_offset=0)
+    assert_same_bits(compiled(part), merged_alone(part))
+    with pytest.raises(RuntimeError, match="logits was changed in place between"):
+        change_and_merge(tensor_arguments(), "logits", compiled)
+
+
+def test_logits_changed_within_a_compiled_graph_keep_the_gradient_of_those_that_were_read():
+    def score(leaf):
+        logits = leaf * 1
+        part = partial_stats(logits, TARGETS, vocab_offset=0)
+        logits.mul_(2)
+        return merged_alone(part)
+
+    leaf = normal((2, 100), 1).requires_grad_()
+    compiled = torch.compile(score, backend="aot_eager", fullgraph=True)
+    results = compiled(leaf), selected_logprob(leaf, TARGETS)
+    assert_same_bits(*(torch.autograd.grad(result.sum(), leaf) for result in results))

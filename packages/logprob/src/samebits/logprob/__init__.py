@@ -1,8 +1,9 @@
 """Token log-probabilities with the same bits on every backend and in every batch."""
 
 from samebits.logprob.linear.ops import linear_logprob, linear_token_stats, project
-from samebits.logprob.ops import TokenStats, log_softmax, selected_logprob, token_stats
+from samebits.logprob.ops import log_softmax, selected_logprob, token_stats
 from samebits.logprob.shards.partial import PartialStats, partial_stats
+from samebits.logprob.stats import TokenStats
 
 __all__ = [
     "PartialStats",

@@ -1,46 +1,17 @@
-"""The public functions and their gradient."""
+"""The public functions."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from samebits.core.layout import contiguous, writable_in_place
-from samebits.core.op import Backward, Gradient, Op, Step
-from samebits.logprob.calls import (
-    Score,
-    ScoreGrad,
-    Scores,
-    allocate_logits_grad,
-    allocate_message,
-    allocate_scores,
-    shard_span,
-)
-from samebits.logprob.checks import check_logits, check_values, checked_call, checked_targets
-from samebits.logprob.contract import LOGPROB
-from samebits.logprob.message import LOCAL_IGNORE_INDEX, local_targets
+from samebits.core.op import Op
+from samebits.logprob import inplace, steps
+from samebits.logprob.calls import Score, Scores
+from samebits.logprob.checks import check_logits, checked_call, checked_targets
+from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-@dataclass(frozen=True)
-class TokenStats:
-    """Float32 and differentiable. `logprob` has the targets' shape; the rest, one value a row."""
-
-    logprob: Tensor
-    entropy: Tensor
-    logsumexp: Tensor
-    sum_p_squared: Tensor
-
-
-def stats_of(scores: Scores) -> TokenStats:
-    logprob, entropy, logsumexp, sum_p_squared, _ = scores
-    assert entropy is not None
-    assert logsumexp is not None
-    assert sum_p_squared is not None
-    return TokenStats(logprob, entropy, logsumexp, sum_p_squared)
 
 
 def selected_logprob(
@@ -89,7 +60,7 @@ def selected_logprob(
         validate=validate,
         inplace_backward=inplace_backward,
     )
-    return _run(_selected_logprob, call, group, backend).logprob
+    return _run(steps.selected_logprob, call, group, backend).logprob
 
 
 def token_stats(
@@ -126,7 +97,7 @@ def token_stats(
         inplace_backward=inplace_backward,
         with_stats=True,
     )
-    return stats_of(_run(_token_stats, call, group, backend))
+    return stats_of(_run(steps.token_stats, call, group, backend))
 
 
 def log_softmax(
@@ -156,7 +127,7 @@ def log_softmax(
         raise TypeError(
             "logits must be a plain tensor, got a DTensor: log_softmax needs whole rows"
         )
-    return _log_softmax(call, backend).logprob
+    return _run(steps.log_softmax, call, None, backend).logprob
 
 
 def _run(
@@ -170,52 +141,9 @@ def _run(
     if group is not None:
         from samebits.logprob.shards.group import score_in_group
 
-        return score_in_group(call, group, backend)
-    return op(call, backend)
-
-
-def _logits_gradient(backward: Backward[Score, Scores]) -> dict[str, Tensor | None]:
-    call, grads = backward.call, backward.grads
-    assert backward.out.state is not None
-    targets, vocab_size, ignore_index = call.targets, call.vocab_size, call.ignore_index
-    if call.vocab_offset is not None and targets is not None:
-        span = shard_span(call)
-        if span.width == 0:
-            return {"logits": torch.zeros_like(call.logits)}
-        targets = local_targets(targets, ignore_index, span.start)
-        vocab_size, ignore_index = span.width, LOCAL_IGNORE_INDEX
-    overwrite = call.inplace_backward and backward.may_overwrite and writable_in_place(call.logits)
-    grad = backward.run(
-        ScoreGrad(
-            call.logits,
-            targets,
-            backward.out.state,
-            grads.logprob if call.targets is None else contiguous(grads.logprob),
-            contiguous(grads.entropy),
-            contiguous(grads.logsumexp),
-            contiguous(grads.sum_p_squared),
-            call.softcap,
-            vocab_size,
-            ignore_index,
-            overwrite,
-        )
-    )
-    if overwrite:  # so that autograd refuses any later use of the logits
-        torch.autograd.graph.increment_version(call.logits)
-    return {"logits": grad.logits}
-
-
-_SCORE = Step("score", allocate_scores, check_values)
-_GRADIENT = Gradient(
-    Step("score_backward", allocate_logits_grad),
-    _logits_gradient,
-    saves=("logits", "targets", "state"),
-    constants=("state",),
-)
-_selected_logprob = Op(LOGPROB, "selected_logprob", _SCORE, _GRADIENT)
-_token_stats = Op(LOGPROB, "token_stats", _SCORE, _GRADIENT)
-_log_softmax = Op(LOGPROB, "log_softmax", _SCORE, _GRADIENT)
-
-# A shard's two steps. The second reads only messages, but carries the shard's gradient.
-summarize_shard = Op(LOGPROB, "partial_stats", Step("summarize", allocate_message))
-merge_shards = Op(LOGPROB, "merge_shards", Step("merge", allocate_scores, check_values), _GRADIENT)
+        scores = score_in_group(call, group, backend)
+    else:
+        scores = op(call, backend)
+    if call.inplace_backward:
+        inplace.run_last(scores.logprob, call.logits)
+    return scores

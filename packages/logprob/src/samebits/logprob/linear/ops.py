@@ -19,7 +19,7 @@ from samebits.logprob.linear.calls import (
 )
 from samebits.logprob.linear.checks import check_values, checked_allowed, checked_projection
 from samebits.logprob.message import local_targets
-from samebits.logprob.ops import TokenStats, stats_of
+from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.logprob.ops import TokenStats
 from samebits.logprob.shards.partial import partial_stats
+from samebits.logprob.stats import TokenStats
 
 
 def in_shards(logits: Tensor, targets: Tensor, cuts: Sequence[int], **options: Any) -> TokenStats:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch.distributed import ProcessGroup
 
 from samebits.logprob.calls import Score, Scores
-from samebits.logprob.ops import merge_shards, summarize_shard
 from samebits.logprob.shards.exchange import check_group, exchanged_offset, gathered
+from samebits.logprob.steps import merge_shards, summarize_shard
 
 
 def score_in_group(call: Score, group: ProcessGroup, backend: str | None) -> Scores:

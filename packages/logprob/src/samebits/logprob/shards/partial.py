@@ -8,10 +8,20 @@ from torch import Tensor
 
 from samebits.core.arguments import check_integer, check_tensor
 from samebits.core.library import tracing
+from samebits.logprob import inplace
 from samebits.logprob.calls import Score
 from samebits.logprob.checks import check_logits, checked_call, checked_targets
 from samebits.logprob.contract import MAX_VOCABULARY
-from samebits.logprob.ops import TokenStats, merge_shards, stats_of, summarize_shard
+from samebits.logprob.stats import TokenStats, stats_of
+from samebits.logprob.steps import merge_shards, summarize_shard
+
+# The call's tensors that `merge` or its backward reads again, and the arguments that they came as.
+_READ_AGAIN = {
+    "logits": "logits",
+    "targets": "targets",
+    "mask": "mask",
+    "temperatures": "temperature",
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class PartialStats:
     message: Tensor
     _call: Score = field(repr=False)
     _backend: str | None = field(repr=False)
+    _versions: dict[str, int] = field(default_factory=dict, repr=False)
 
     def merge(self, messages: Tensor | Sequence[Tensor]) -> TokenStats:
         """The whole vocabulary's statistics, differentiable in this shard's logits.
@@ -29,6 +40,11 @@ class PartialStats:
             messages: every shard's message in the order of their ids, this one's included: a
                 sequence, or one tensor `[shards, ..., words]`.
         """
+        if self._versions:
+            check = _check_unchanged
+            if torch.compiler.is_compiling():  # a compiled graph doesn't see version counters
+                check = torch.compiler.disable(check)
+            check(self._call, self._versions)
         if isinstance(messages, Tensor):
             messages = messages.unbind() if messages.ndim else []
         if not isinstance(messages, Sequence):
@@ -42,7 +58,10 @@ class PartialStats:
         checks_values = (self._call.validate or stacked.is_cpu) and not tracing()
         if checks_values and not (stacked == self.message).flatten(1).all(1).any():
             raise ValueError("messages must include this shard's own message")
-        return stats_of(merge_shards(self._call._replace(messages=stacked), self._backend))
+        scores = merge_shards(self._call._replace(messages=stacked), self._backend)
+        if self._call.inplace_backward:
+            inplace.run_last(scores.logprob, self._call.logits)
+        return stats_of(scores)
 
 
 def partial_stats(
@@ -61,7 +80,8 @@ def partial_stats(
 ) -> PartialStats:
     """Reads the shard of the logits that starts at id `vocab_offset`.
 
-    The other arguments are those of `token_stats`, and the same for every shard.
+    The other arguments are those of `token_stats`, and the same for every shard. No tensor among
+    them may be changed before `merge`.
     """
     check_logits(logits, sharded=True)
     call = checked_call(
@@ -79,4 +99,28 @@ def partial_stats(
         inplace_backward=inplace_backward,
     )
     message = summarize_shard(call._replace(logits=logits.detach()), backend).message
-    return PartialStats(message, call, backend)
+    call, versions = _guarded(call)
+    return PartialStats(message, call, backend, versions)
+
+
+def _guarded(call: Score) -> tuple[Score, dict[str, int]]:
+    """Notes each tensor's version. Copies those with none: inference and compiled tensors."""
+    versions, copies = {}, {}
+    for name in _READ_AGAIN:
+        tensor = getattr(call, name)
+        if tensor is None:
+            continue
+        if not (torch.compiler.is_compiling() or tensor.is_inference()):
+            versions[name] = tensor._version
+        elif name != "logits" or tensor.requires_grad:  # only backward reads the logits
+            copies[name] = tensor.clone()
+    return call._replace(**copies), versions
+
+
+def _check_unchanged(call: Score, versions: dict[str, int]) -> None:
+    for name, version in versions.items():
+        if getattr(call, name)._version != version:
+            raise RuntimeError(
+                f"{_READ_AGAIN[name]} was changed in place between partial_stats and merge: "
+                "pass a copy, or change it after the merge"
+            )
