@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounter
 from samebits.core.patching import (
     PatchError,
     Site,
+    compose,
     digest,
     function_site,
     install,
@@ -73,17 +74,47 @@ def test_the_handle(model):
     assert vars(model[0]).keys() == vars(Layer()).keys()
 
 
-def test_repeating_is_harmless(model):
-    first, second = patch(model), patch(model)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_patch_stays_until_its_last_handle_is_undone(model, order):
+    first, last = [patch(model), patch(model)][::order]
     assert model(ONE) == 100
-    assert first.calls == second.calls == {"0.forward": 1, "1.forward": 1}
+    assert first.calls == last.calls == {"0.forward": 1, "1.forward": 1}
     with pytest.raises(PatchError, match=r"0\.forward is already patched, with {'factor': 10}"):
         patch(model, factor=2)
-    second.undo()
-    assert (model(ONE), first.replaced) == (3, ())
+    first.undo()
+    first.undo()
+    assert (model(ONE), first.replaced, last.replaced) == (100, (), ("0.forward", "1.forward"))
+    last.undo()
+    assert (model(ONE), last.replaced) == (3, ())
     with patch(model, factor=2):
-        first.undo()
-        assert model(ONE) == 4
+        last.undo()
+        assert (model(ONE), last.replaced) == (4, ())
+    assert model(ONE) == 3
+
+
+def test_a_block_leaves_what_it_found(model):
+    patch(model[0])
+    with patch(model):
+        assert model(ONE) == 100
+    assert model(ONE) == 11
+
+
+def test_composed_patches_are_all_or_none(model):
+    parts = [functools.partial(patch, layer) for layer in model]
+    outer = patch(model[0])
+    with pytest.raises(PatchError, match="nothing to replace"):
+        compose(*parts, functools.partial(patch, nn.ReLU()))
+    assert model(ONE) == 11
+    with compose(*parts, parts[1]) as handle:
+        outer.undo()
+        assert (model(ONE), handle.calls) == (100, {"forward": 2, "forward (2)": 1})
+    assert model(ONE) == 3
+
+
+def test_two_sites_that_disagree_on_one_method(model):
+    sites = [Site(str(n), model[0], "forward", scaled, {"factor": n}) for n in (2, 3)]
+    with pytest.raises(PatchError, match=r"3 is already patched, with {'factor': 2}"):
+        install(sites, wanted="")
     assert model(ONE) == 3
 
 
@@ -110,33 +141,116 @@ def test_a_copy_is_patched_and_independent(duplicate):
     with install([Site("forward", model, "forward", operator.is_, {})], wanted="") as handle:
         twin = duplicate(model)
         assert (twin(twin), twin(model), handle.calls) == (True, False, {"forward": 0})
+    with install([Site("forward", twin, "forward", operator.is_, {})], wanted=""):
+        assert twin.forward.__name__ == "forward"
     assert twin(twin) is True
     install([Site("forward", twin, "forward", operator.is_, {})], wanted="").undo()
     assert twin(ONE) == model(ONE)
 
 
-def test_a_later_hook_stays_through_a_repeat_and_undo(model):
-    handle = patch(model)
-    negating_hook(model[1])
-    assert patch(model).replaced == handle.replaced
-    assert model(ONE) == -100
-    handle.undo()
-    assert model(ONE) == -3
+class Negating:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x):
+        return self.run(x)
+
+    def run(self, x):
+        return -self.inner(x)
 
 
-@pytest.mark.parametrize("hook_first", [True, False])
-def test_accelerates_kind_of_hook(model, hook_first):
-    def hook(module):
-        module._hf_hook, module._old_forward = object(), module.forward
-        module.forward = lambda x: -module._old_forward(x)
+def hook_on_the_module(module):
+    module.kept = module.forward
+    module.forward = types.MethodType(lambda self, x: -self.kept(x), module)
 
-    for step in (lambda: hook(model[1]), lambda: patch(model))[:: 1 if hook_first else -1]:
-        step()
-    with patch(model):
+
+def hook_in_a_global(module):
+    module.forward = eval("lambda x: -inner(x)", {"inner": module.forward})
+
+
+def accelerates_hook(module):
+    module._hf_hook, module._old_forward = object(), module.forward
+    module.forward = functools.wraps(module.forward)(lambda x: -module._old_forward(x))
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        negating_hook,
+        hook_on_the_module,
+        hook_in_a_global,
+        accelerates_hook,
+        lambda module: setattr(module, "forward", Negating(functools.cache(module.forward))),
+        lambda module: setattr(module, "forward", functools.partial(Negating(module.forward).run)),
+    ],
+)
+def test_a_later_hook_stays_through_a_repeat_and_undo(model, hook):
+    with patch(model) as handle:
+        hook(model[1])
+        with patch(model) as again:
+            assert again.replaced == handle.replaced == ("0.forward", "1.forward")
         assert model(ONE) == -100
     assert model(ONE) == -3
-    with patch(model, factor=2):
-        assert model(ONE) == -4
+
+
+def test_a_patch_goes_inside_accelerates_hook(model):
+    accelerates_hook(model[1])
+    with patch(model) as handle:
+        assert model(ONE) == -100
+        model[1]._old_forward = torch.zeros_like
+        assert handle.replaced == ("0.forward",)
+        with patch(model):
+            assert (model(ONE), len(handle.replaced)) == (-100, 2)
+    assert model(ONE) == 0
+
+
+@pytest.mark.parametrize(
+    ("overwrite", "unpatched"),
+    [
+        (lambda layer: delattr(layer, "forward"), 2),
+        (lambda layer: setattr(layer, "forward", types.MethodType(Layer.forward, layer)), 2),
+        (lambda layer: setattr(layer, "forward", lambda x: x - layer.weight), 0),
+        (lambda layer: setattr(layer, "forward", functools.wraps(layer.forward)(lambda x: x)), 1),
+    ],
+)
+def test_an_overwritten_method_isnt_claimed_and_is_restored(overwrite, unpatched):
+    layer = Layer()
+    with patch(layer) as handle:
+        overwrite(layer)
+        assert (layer(ONE), handle.replaced) == (unpatched, ())
+        patch(layer).undo()
+        assert (layer(ONE), handle.replaced) == (10, ("forward",))
+    assert layer(ONE) == unpatched
+
+
+class Kernelized(Layer):
+    kernel_layer_name = "Layer"
+
+
+@pytest.mark.parametrize("kernel_first", [False, True])
+def test_a_patch_outlasts_the_kernels_library(kernel_first):
+    import kernels
+
+    def use_a_hub_kernel():  # as `kernelize` does where the Hub has one
+        for layer in model.modules():
+            if layer is not model:
+                layer.forward, layer._kernel_repo = types.MethodType(lambda _, x: -x, layer), "repo"
+
+    model = nn.Sequential(Kernelized())
+    if kernel_first:
+        use_a_hub_kernel()
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: model(x) * next(model.parameters()), backend="eager", fullgraph=True
+    )
+    with patch(model) as handle:
+        for each in (model, copy.deepcopy(model)):
+            kernels.kernelize(each, mode=kernels.Mode.TRAINING, device="cuda")
+            assert each(ONE) == 10
+        use_a_hub_kernel()
+        assert (model(ONE), compiled(ONE), handle.replaced) == (10, 10, ("0.forward",))
+    assert model(ONE) == -1
+    assert vars(model[0]).keys() - vars(Layer()).keys() == {"forward", "_kernel_repo"}
 
 
 @pytest.fixture
@@ -163,6 +277,8 @@ def test_a_function_is_replaced_wherever_it_was_imported(python_module):
         assert (held(3, 4), earlier.alias(3, 4), later.combine(3, b=4)) == (12, 12, 12)
         again = install([function_site("library", "combine", product)], wanted="")
         assert handle.calls == again.calls == {"library.combine": 3}
+    assert (library.combine(3, 4), handle.replaced) == (12, ())
+    again.undo()
     assert library.combine is earlier.alias is later.combine is original
     assert held(3, 4) == 7
 
@@ -182,6 +298,41 @@ class Sum(Base):
     with install([site], wanted=""):
         assert (library.Sum.apply(3, 4), library.Sum().forward(3, 4)) == (12, 7)
     assert vars(library.Sum) == before
+
+
+@pytest.mark.parametrize("path", ["combine", "Sum.combine"])
+def test_an_overwritten_function_isnt_claimed_and_is_restored(python_module, path):
+    source = "def combine(a, b): return a + b\nclass Sum:\n def combine(a, b): return a + b"
+    library = python_module("library", source)
+    owner = library if path == "combine" else library.Sum
+
+    def patch():
+        return install([function_site("library", path, product)], wanted="")
+
+    with patch() as handle:
+        ours = owner.combine
+        owner.combine = lambda *args: -ours(*args)
+        patch().undo()
+        assert (owner.combine(3, 4), handle.replaced) == (-12, (f"library.{path}",))
+        for overwrite in (delattr, lambda *where: setattr(*where, max)):
+            overwrite(owner, "combine")
+            assert handle.replaced == ()
+            patch().undo()
+            assert (owner.combine(3, 4), handle.replaced) == (12, (f"library.{path}",))
+    assert owner.combine is max
+
+
+def test_a_replacement_has_the_originals_names(python_module, model):
+    library = python_module("library", "def combine(a, b):\n 'Adds.'\n return a + b")
+    originals = library.combine, model[0].forward
+    with install([function_site("library", "combine", product)], wanted=""), patch(model):
+        for original, ours in zip(originals, (library.combine, model[0].forward), strict=True):
+            decorated = functools.wraps(ours)(lambda: None)
+            for name in ("__name__", "__qualname__", "__doc__", "__module__"):
+                assert getattr(decorated, name) == getattr(ours, name) == getattr(original, name)
+        ours, pickled = library.combine, pickle.dumps(library.combine)
+        assert pickle.loads(pickled) is copy.deepcopy(ours) is ours
+    assert pickle.loads(pickled) is originals[0]
 
 
 def test_an_unknown_function(python_module):

@@ -193,7 +193,8 @@ def test_saving_offloading_and_diffusers_hooks(patch, tmp_path):
 
     expected = run()
     HookRegistry.check_if_exists_or_initialize(model.norm_out).register_hook(ModelHook(), "idle")
-    assert patch(model).replaced == handle.replaced
+    with patch(model) as again:
+        assert again.replaced == handle.replaced
     assert_same_bits(run(), expected)
     handle.undo()
     assert_same_bits(model(**inputs).sample, unpatched)

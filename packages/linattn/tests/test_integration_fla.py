@@ -18,7 +18,8 @@ def test_flas_functions_agree_with_its_own_oracle(run, rule, form):
     inputs = sample(rule, (2, 20), dtype=torch.float32)
     expected = run.both(getattr(ops, f"naive_recurrent_{name}"), inputs, output_final_state=True)
     with patch() as handle, use_backend("reference"), trace() as records:
-        assert len(patch().replaced) == 6
+        with patch() as again:
+            assert len(again.replaced) == 6
         function = getattr(ops, f"{form}_{name}")
         assert getattr(sys.modules[f"fla.ops.{name}.{form}"], f"{form}_{name}") is function
         run.assert_close(run.both(function, inputs, output_final_state=True), expected, 1e-5)

@@ -151,7 +151,8 @@ def test_the_functions_of_logits():
 
     expected = everything()
     with patch() as handle, trace() as records:
-        assert patch().replaced == handle.replaced
+        with patch() as again:
+            assert again.replaced == handle.replaced
         torch.testing.assert_close(everything(), expected)
     assert list(handle.calls.values()) == [0, 2, 1, 2]
     assert {record.op for record in records} == {"selected_logprob", "token_stats"}

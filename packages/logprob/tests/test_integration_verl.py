@@ -32,7 +32,8 @@ def model():
 def assert_patch_agrees(model, run, ops):
     expected = output_and_gradients(model, run)
     with patch() as handle, trace() as records:
-        assert patch().replaced == handle.replaced
+        with patch() as again:
+            assert again.replaced == handle.replaced
         assert_agree(output_and_gradients(model, run), expected, 2e-5)
     assert {record.op for record in records if record.direction == "backward"} == ops
     assert_same_bits(output_and_gradients(model, run), expected)

@@ -123,7 +123,8 @@ def test_a_pipelines_schedulers(integration):
         scheduler=integration.Upstream(), audio_scheduler=integration.MiniMaxH3Scheduler(shift=3.0)
     )
     with integration.patch(pipeline) as handle:
-        assert len(integration.patch(pipeline).replaced) == 6
+        with integration.patch(pipeline) as again:
+            assert len(again.replaced) == 6
         rollout(pipeline.scheduler, "cpu")
     assert (handle.calls["scheduler.step"], handle.calls["audio_scheduler.step"]) == (7, 0)
     with trace() as records:

@@ -1,9 +1,11 @@
 """What every patch of a model must keep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from samebits.core.patching import Patch
 from samebits.core.settings import trace
@@ -33,7 +35,8 @@ def assert_patch_keeps_the_model(
     """Checks results, saved names, a repeat and `undo`. Returns the ops that ran both ways."""
     expected, saved = output_and_gradients(model, run), list(model.state_dict())
     with patch() as handle, trace() as records:
-        assert patch().replaced == handle.replaced
+        with patch() as inner:
+            assert inner.replaced == handle.replaced != ()
         assert_agree(output_and_gradients(model, run), expected, tolerance)
         assert list(model.state_dict()) == saved
     assert sum(handle.calls.values()) > 0
@@ -45,3 +48,13 @@ def assert_patch_keeps_the_model(
         for direction in ("forward", "backward")
     )
     return forward & backward
+
+
+@contextmanager
+def one_rank_mesh() -> Iterator[DeviceMesh]:
+    """Enough for `fully_shard` to make DTensors of parameters, and gather them around each call."""
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield init_device_mesh("cpu", (1,))
+    finally:
+        distributed.destroy_process_group()
