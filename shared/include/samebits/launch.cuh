@@ -6,6 +6,8 @@
 #include <cuda_runtime.h>
 
 #include <climits>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <type_traits>
 
@@ -48,15 +50,25 @@ struct Grid {
   int cluster = 1;  // blocks that share their shared memory; above 1 needs sm_90
 };
 
+// A kernel must opt in, on each device, to more than 48 KiB of dynamic shared memory. The limit
+// only rises, so the driver is seldom asked, and one thread can't lower it under another's launch.
+inline void allow_shared_bytes(const void* kernel, int device, int bytes) {
+  if (bytes <= 48 * 1024) return;
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> limits;
+  const std::lock_guard lock(mutex);
+  int& limit = limits[{kernel, device}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  limit = bytes;
+}
+
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
             const Arguments&... arguments) {
   if (grid.blocks > INT_MAX) throw std::length_error("samebits: more than 2^31 blocks in a call");
   check(cudaSetDevice(stream.device));  // a new thread has no context yet
-  if (grid.shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes));
-  }
+  allow_shared_bytes(reinterpret_cast<const void*>(kernel), stream.device, grid.shared_bytes);
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
