@@ -1,4 +1,5 @@
-// Backward's first product: it recomputes a chunk's logits, and stores their gradient.
+// Backward's first GEMM: it recomputes the logits of a chunk of the vocabulary, and its epilogue
+// stores their gradient. gemm.cuh gives the grid and the warpgroups' jobs.
 #include "../coefficients.cuh"
 #include "logits.cuh"
 
@@ -6,8 +7,8 @@ namespace samebits::logprob {
 namespace {
 
 template <typename T>
-struct StoreGradient : LogitsEpilogue {
-  static constexpr int kRun = kPerVector<T>;
+struct StoreGradient : LogitsVisitor {
+  static constexpr int kVector = kPerVector<T>;
   Targets targets;
   int first_id;
   const RowState* states;
@@ -17,7 +18,7 @@ struct StoreGradient : LogitsEpilogue {
   struct State {
     RowState row;
     Coefficients coefficients;
-    int first_target, last_target;  // as columns: most runs lie outside them
+    int first_target, last_target;  // as columns: most vectors lie outside them
   };
 
   __device__ __forceinline__ State begin(int row) const {
@@ -34,49 +35,50 @@ struct StoreGradient : LogitsEpilogue {
     return {states[row], Coefficients(upstream, states[row], row, direct_sum), first, last};
   }
 
-  __device__ __forceinline__ void take(const State& state, const Slab& slab) const {
-    const bool has_target =
-        slab.column <= state.last_target && slab.column + kSlabColumns > state.first_target;
+  __device__ __forceinline__ void visit(const State& state, const EpilogueTile& tile) const {
+    const bool has_target = tile.column <= state.last_target &&
+                            tile.column + EpilogueTile::kColumns > state.first_target;
     const bool live = state.row.inverse_temperature != 0.0f;
-    if (logits.are_the_sums() && fits_whole<T>(out, slab) && live && !has_target) {
-      slab.for_each_run<kRun, 4>([&](int column, float (&z)[kRun]) {
+    if (logits.is_identity() && is_full_and_aligned<T>(out, tile) && live && !has_target) {
+      tile.for_each_vector<kVector, 4>([&](int column, float (&z)[kVector]) {
 #pragma unroll
         for (float& value : z) {
           value = state.coefficients.gradient(log_probability(value, state.row), 0.0f);
         }
-        store_run<T, true>(out, slab.row, column, z);
+        store_vector<T, true>(out, tile.row, column, z);
       });
     } else {
-      slab.for_each_run<kRun, 1>([&](int column, float (&z)[kRun]) {
-        if (column < logits.width) take_any_run(state, slab.row, column, z);
+      tile.for_each_vector<kVector, 1>([&](int column, float (&z)[kVector]) {
+        if (column < logits.width) store_general(state, tile.row, column, z);
       });
     }
   }
 
-  __device__ __forceinline__ void take_any_run(const State& state, int row, int column,
-                                               float (&z)[kRun]) const {
-    logits.finish(z, row, column);
-    float grad[kRun] = {};
-    if (column <= state.last_target && column + kRun > state.first_target) {
+  // Handles every option, targets, skipped rows and the matrix's edge.
+  __device__ __forceinline__ void store_general(const State& state, int row, int column,
+                                                float (&z)[kVector]) const {
+    logits.apply(z, row, column);
+    float grad[kVector] = {};
+    if (column <= state.last_target && column + kVector > state.first_target) {
       add_targets(grad, targets, upstream.logprob, row, first_id + column);
 #pragma unroll
       for (float& direct : grad) direct *= state.row.inverse_temperature;
     }
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kVector; ++i) {
       grad[i] = state.coefficients.gradient(log_probability(z[i], state.row), grad[i]);
     }
     if (logits.capped) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) grad[i] = logits.cap.backward(grad[i], z[i]);
+      for (int i = 0; i < kVector; ++i) grad[i] = logits.cap.backward(grad[i], z[i]);
     }
     const bool live = state.row.inverse_temperature != 0.0f;
     if (!live || logits.allowed_bits != nullptr) {
       const uint32_t kept = live ? logits.allowed_from(row, column) : 0;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) grad[i] = kept >> i & 1 ? grad[i] : 0.0f;
+      for (int i = 0; i < kVector; ++i) grad[i] = kept >> i & 1 ? grad[i] : 0.0f;
     }
-    store_run<T, false>(out, row, column, grad);
+    store_vector<T, false>(out, row, column, grad);
   }
 };
 
@@ -86,13 +88,13 @@ void logits_gradient(const Projection& projection, const Allowed& allowed, float
                      const Targets& targets, int first_id, const RowState* states,
                      const Upstream& upstream, const Matrix& grad, const Plan& plan,
                      Stream stream) {
-  const LogitMaker maker(projection, cap, allowed);
+  const LogitTransform transform(projection, cap, allowed);
   mark_allowed(allowed, projection.hidden.rows, 0, stream);
   with_operand_type(projection.hidden.dtype, [&](auto element) {
     using T = decltype(element);
-    const StoreGradient<T> epilogue{{{}, maker}, targets, first_id, states, upstream, grad};
-    launch_product<T, Depth::kAlongRows, Depth::kAlongRows>(projection.hidden, projection.weight,
-                                                            epilogue, plan, stream);
+    const StoreGradient<T> visitor{{{}, transform}, targets, first_id, states, upstream, grad};
+    launch_head_gemm<T, Major::K, Major::K>(projection.hidden, projection.weight, visitor, plan,
+                                            stream);
   });
 }
 

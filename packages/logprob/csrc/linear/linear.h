@@ -12,9 +12,9 @@ struct Matrix {
   int64_t rows, columns, stride;
 };
 
-// How a product's tiles are dealt to blocks: see cuda.py. No bit depends on it.
+// The launch's shape, which cuda.py chooses for sm90::DenseScheduler. No bit depends on it.
 struct Plan {
-  int clusters, cluster_size, splits, band;
+  int clusters, cluster_size, splits, group_m;
 };
 
 // The logits `(hidden weight^T + bias) * scale`.
@@ -39,7 +39,8 @@ void project(const Projection& projection, const Matrix& logits, const Plan& pla
 void multiply(const Matrix& a, bool transposed, const Matrix& b, const Matrix& out, bool resume,
               const Plan& plan, Stream stream);
 
-// Writes `plan.splits` parts a row, and the edges and targets' logits of each row's message.
+// Writes `plan.splits` partial sums a row. Each row's message gets the logits of its targets, and
+// of the groups that cross the shard's edges.
 void sum_products(const Projection& projection, const Allowed& allowed, float cap,
                   const Targets& targets, const RowOptions& options, bool with_stats,
                   const Shard& shard, const Plan& plan, Stream stream);

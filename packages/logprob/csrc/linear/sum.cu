@@ -1,13 +1,15 @@
-// Forward: a tile's logits go from the accumulators into integer sums, and never to memory.
+// The fused forward: the epilogue adds each logit's exponential to its row's integer sums, so
+// logits never reach global memory. gemm.cuh gives the grid and the warpgroups' jobs.
 #include "../message.cuh"
 #include "logits.cuh"
 
 namespace samebits::logprob {
 namespace {
 
-// Tiles start on a group's boundary, so each thread has one group of a slab.
+// Tiles start at a multiple of kGroup ids, so a thread's half of an epilogue tile's row is one
+// group.
 template <bool Stats>
-struct SumGroups : LogitsEpilogue {
+struct SumExponentials : LogitsVisitor {
   Targets targets;
   RowOptions options;
   Shard shard;
@@ -32,49 +34,53 @@ struct SumGroups : LogitsEpilogue {
     return state;
   }
 
-  __device__ __forceinline__ void take(State& state, const Slab& slab) const {
-    const int at = slab.half() * kGroup, column = slab.column + at;
+  __device__ __forceinline__ void visit(State& state, const EpilogueTile& tile) const {
+    const int at = tile.lane_half() * kGroup, column = tile.column + at;
     if (column >= logits.width) return;
-    if (!logits.are_the_sums()) finish_in_place(slab, at);
-    if (column <= state.last_target && column + kGroup > state.first_target) pick(slab, column);
-    if (column < 0 || column + kGroup > logits.width) return keep_edge(slab, column);
+    if (!logits.is_identity()) transform_in_place(tile, at);
+    if (column <= state.last_target && column + kGroup > state.first_target)
+      save_targets(tile, column);
+    if (column < 0 || column + kGroup > logits.width) return save_partial_group(tile, column);
     float z[kGroup];
-    slab.get(z, at);
+    tile.load(z, at);
     add_group(state.summary, z, state.scale);
   }
 
-  __device__ __forceinline__ void finish_in_place(const Slab& slab, int group_at) const {
-    constexpr int kRun = 16;
+  __device__ __forceinline__ void transform_in_place(const EpilogueTile& tile, int group_at) const {
+    constexpr int kVector = 16;
 #pragma unroll 1
-    for (int at = group_at; at < group_at + kGroup; at += kRun) {
-      float z[kRun];
-      slab.get(z, at);
-      logits.finish(z, slab.row, slab.column + at);
-      slab.set(z, at);
+    for (int at = group_at; at < group_at + kGroup; at += kVector) {
+      float z[kVector];
+      tile.load(z, at);
+      logits.apply(z, tile.row, tile.column + at);
+      tile.store(z, at);
     }
   }
 
-  __device__ __forceinline__ void pick(const Slab& slab, int column) const {
+  // Copies the logits of the row's targets in this group to its message.
+  __device__ __forceinline__ void save_targets(const EpilogueTile& tile, int column) const {
     const int first = shard.start + max(column, 0);
     const int end = shard.start + min(column + kGroup, logits.width);
 #pragma unroll 1
     for (int64_t k = 0; k < targets.per_row; ++k) {
-      const int64_t id = target_id(targets, slab.row, k);
+      const int64_t id = target_id(targets, tile.row, k);
       if (id < first || id >= end) continue;
-      const float z = slab[int(id) - shard.start - slab.column];
-      message_of(shard.messages, slab.row, targets)[kPicked + k] = __float_as_int(z);
+      const float z = tile[int(id) - shard.start - tile.column];
+      message_of(shard.messages, tile.row, targets)[kPicked + k] = __float_as_int(z);
     }
   }
 
-  __device__ __forceinline__ void keep_edge(const Slab& slab, int column) const {
-    int64_t* message = message_of(shard.messages, slab.row, targets);
+  // A group that crosses the shard's edge is summed later, by the merge, so the message gets its
+  // logits.
+  __device__ __forceinline__ void save_partial_group(const EpilogueTile& tile, int column) const {
+    int64_t* message = message_of(shard.messages, tile.row, targets);
 #pragma unroll 1
     for (int at = max(column, 0); at < min(column + kGroup, logits.width); ++at) {
-      *edge_of(message, shard, shard.start + at) = slab[at - slab.column];
+      *edge_of(message, shard, shard.start + at) = tile[at - tile.column];
     }
   }
 
-  // The row's two threads join their sums through the part.
+  // Writes the split's partial sums. The row's two threads merge theirs through that same memory.
   __device__ __forceinline__ void end(State& state, int row, int split) const {
     int64_t* part = shard.parts + (int64_t{row} * shard.splits + split) * kPartWords;
     if (threadIdx.x % 2 == 1) store_part(part, state.summary);
@@ -90,14 +96,15 @@ struct SumGroups : LogitsEpilogue {
 void sum_products(const Projection& projection, const Allowed& allowed, float cap,
                   const Targets& targets, const RowOptions& options, bool with_stats,
                   const Shard& shard, const Plan& plan, Stream stream) {
-  const int skew = shard.start % kGroup;
-  const LogitMaker maker(projection, cap, allowed, skew);
-  mark_allowed(allowed, projection.hidden.rows, skew, stream);
+  const int left_pad = shard.start % kGroup;
+  const LogitTransform transform(projection, cap, allowed, left_pad);
+  mark_allowed(allowed, projection.hidden.rows, left_pad, stream);
   with_operand_type(projection.hidden.dtype, [&](auto element) {
     with_flag(with_stats, [&](auto stats) {
-      const SumGroups<decltype(stats)::value> epilogue{{{}, maker}, targets, options, shard};
-      launch_product<decltype(element), Depth::kAlongRows, Depth::kAlongRows>(
-          projection.hidden, projection.weight, epilogue, plan, stream, skew);
+      const SumExponentials<decltype(stats)::value> visitor{
+          {{}, transform}, targets, options, shard};
+      launch_head_gemm<decltype(element), Major::K, Major::K>(projection.hidden, projection.weight,
+                                                              visitor, plan, stream, left_pad);
     });
   });
 }

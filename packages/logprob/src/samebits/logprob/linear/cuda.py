@@ -1,4 +1,4 @@
-"""The CUDA backend: plans each product's jobs, and hands them to the kernels in csrc/linear/."""
+"""The CUDA backend: plans each GEMM's launch, and hands it to the kernels in csrc/linear/."""
 
 import importlib
 from functools import lru_cache
@@ -25,36 +25,39 @@ from samebits.logprob.message import LOCAL_IGNORE_INDEX
 
 _C = importlib.import_module("samebits.logprob.linear._C")
 
-TILE_ROWS, TILE_COLUMNS = 128, 256
-BAND = 8  # clusters' rows that run together, so that a wave of tiles is about square
-FORWARD_BAND = 16  # a taller one, whose hidden rows stay in L2, reads the weight less often
-MAX_PARTS = 2**20  # of all rows, where that leaves enough splits
+BLOCK_M, BLOCK_N = 128, 256  # as in csrc/linear/gemm.cuh
+GROUP_M = 8  # clusters' rows that run together, so that a wave of tiles is about square
+FORWARD_GROUP_M = 16  # more of hidden stays in L2, so the weight is read less often
+MAX_PARTS = 2**20  # partial sums of all rows, where that leaves enough splits
 
 
 class Plan(NamedTuple):
-    """A job is one cluster's rows, and every `splits`-th tile of columns. No bit depends on it."""
+    """A work item is one cluster's rows, and every `splits`-th tile of columns.
+
+    No bit depends on the plan.
+    """
 
     clusters: int
     cluster_size: int
     splits: int
-    band: int
+    group_m: int
 
 
 @lru_cache(maxsize=1024)
 def plan(rows: int, columns: int, device_index: int) -> Plan:
-    """The number of splits whose last job ends first."""
-    cluster_size = 2 if rows > TILE_ROWS else 1
+    """Chooses the number of splits with which the last work item ends soonest."""
+    cluster_size = 2 if rows > BLOCK_M else 1
     clusters = multiprocessors(device_index) // cluster_size
-    units, tiles = -(-rows // (TILE_ROWS * cluster_size)), -(-columns // TILE_COLUMNS)
-    fewest = min(clusters // BAND or 1, tiles)
-    most = max(min(tiles, 2 * clusters, MAX_PARTS // rows), fewest)
+    m_blocks, n_blocks = -(-rows // (BLOCK_M * cluster_size)), -(-columns // BLOCK_N)
+    fewest = min(clusters // GROUP_M or 1, n_blocks)
+    most = max(min(n_blocks, 2 * clusters, MAX_PARTS // rows), fewest)
 
     def duration(splits: int) -> float:
-        waves, tiles_a_job = -(-units * splits // clusters), -(-tiles // splits)
-        return waves * (tiles_a_job + 0.03)  # a job's first and last steps
+        waves, tiles_per_item = -(-m_blocks * splits // clusters), -(-n_blocks // splits)
+        return waves * (tiles_per_item + 0.03)  # beginning and ending an item costs a little
 
     splits = min(range(fewest, most + 1), key=duration)
-    return Plan(min(clusters, units * splits), cluster_size, splits, BAND)
+    return Plan(min(clusters, m_blocks * splits), cluster_size, splits, GROUP_M)
 
 
 def unsupported(call: Project | Head) -> str | None:
@@ -85,7 +88,7 @@ def summarize(call: Head, out: Message) -> None:
         return logprob.summarize(score, out)
     call = call._replace(hidden=chunks.aligned(call.hidden), weight=chunks.aligned(call.weight))
     columns = span.start % GROUP + span.width  # tiles start where a group does
-    jobs = plan(rows, columns, stream[0])._replace(band=FORWARD_BAND)
+    jobs = plan(rows, columns, stream[0])._replace(group_m=FORWARD_GROUP_M)
     bits = _allowed_bits(call, columns)
 
     def sum_products(*arguments: Any) -> None:
