@@ -1,23 +1,16 @@
 #include "structs.h"
 
-SAMEBITS_STRUCT(Logits, Rows, int, float);
-SAMEBITS_STRUCT(Scores, Address, Address, Address, Address, Address);
-SAMEBITS_STRUCT(LaunchShape, int, int);
+SAMEBITS_FIELDS(Logits, rows, vocab_size, cap);
+SAMEBITS_FIELDS(Scores, logprob, entropy, logsumexp, sum_p_squared, state);
+SAMEBITS_FIELDS(LaunchShape, threads, blocks_per_row);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
   module.def("max_blocks_per_row", &max_blocks_per_row);
-  module.def("score", &score);
-  module.def("sum_shard", &sum_shard);
-  module.def("seal_messages", &seal_messages);
-  module.def("merge_messages",
-             [](Address messages, int shards, int64_t rows, int vocab_size, const Targets& targets,
-                const RowOptions& options, const Scores& out, Stream stream) {
-               merge_messages(messages, shards, rows, vocab_size, targets, options, out, stream);
-             });
-  module.def("score_backward",
-             [](const Logits& logits, const Targets& targets, Address state,
-                const Upstream& upstream, const Rows& grad, samebits::Stream stream) {
-               score_backward(logits, targets, state, upstream, grad, stream);
-             });
+  def_launcher(module, "score", &score, "logits, targets, options, out, whole_rows, shape");
+  def_launcher(module, "score_backward", &score_backward, "logits, targets, state, upstream, grad");
+  def_launcher(module, "sum_shard", &sum_shard, "logits, targets, options, with_stats, shard");
+  def_launcher(module, "seal_messages", &seal_messages, "rows, targets, options, shard");
+  def_launcher(module, "merge_messages", &merge_messages,
+               "messages, shards, rows, vocab_size, targets, options, out");
 }

@@ -1,15 +1,13 @@
 // The structs that both extensions read from Python.
 #pragma once
 
-#include "samebits/binding.h"
+#include "samebits/launcher.h"
 #include "shards.h"
 
-using samebits::Address;
-using samebits::Rows;
-using samebits::Stream;
+using samebits::def_launcher;
 using namespace samebits::logprob;
 
-SAMEBITS_STRUCT(Targets, Address, bool, int64_t, int64_t);
-SAMEBITS_STRUCT(RowOptions, Address, Address, float);
-SAMEBITS_STRUCT(Upstream, Address, Address, Address, Address, Rows, Address);
-SAMEBITS_STRUCT(Shard, int, int, Address, Address, int);
+SAMEBITS_FIELDS(Targets, ids, is_int64, per_row, ignore_index);
+SAMEBITS_FIELDS(RowOptions, mask, temperatures, temperature);
+SAMEBITS_FIELDS(Upstream, logprob, entropy, logsumexp, sum_p_squared, dense, dense_sums);
+SAMEBITS_FIELDS(Shard, start, stop, messages, parts, splits);

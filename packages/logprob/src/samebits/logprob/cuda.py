@@ -1,4 +1,4 @@
-"""The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
+"""The CUDA backend: hands tensors and sizes to the kernels in csrc/."""
 
 import importlib
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.core.cuda import multiprocessors, pointer, rows_struct, stream_struct
+from samebits.core.cuda import Fields, launch, multiprocessors, rows_fields
 from samebits.core.layout import as_rows
 from samebits.logprob.calls import (
     LogitsGrad,
@@ -39,34 +39,42 @@ def launch_shape(rows: int, vocab_size: int, device_index: int, stats: bool) -> 
 def score(call: Score, out: Scores) -> None:
     if call.logits.numel() == 0:
         return
-    logits = as_rows(call.logits)
-    stream = stream_struct(call.logits)
-    _C.score(
-        (rows_struct(logits), call.vocab_size, call.softcap or 0.0),
-        _targets_struct(call, call.targets),
-        _options_struct(call),
-        [*map(pointer, out)],
-        call.targets is None,
-        launch_shape(logits.rows, call.vocab_size, stream[0], call.with_stats),
-        stream,
+    rows, device = call.logits.shape[:-1].numel(), call.logits.get_device()
+    threads, blocks_per_row = launch_shape(rows, call.vocab_size, device, call.with_stats)
+    launch(
+        _C.score,
+        call.logits,
+        logits=_logits(call, call.vocab_size),
+        targets=_targets(call, call.targets),
+        options=_options(call),
+        out=out._asdict(),
+        whole_rows=call.targets is None,
+        shape={"threads": threads, "blocks_per_row": blocks_per_row},
     )
 
 
 def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
     if call.logits.numel() == 0:
         return
-    logits, upstream = as_rows(call.logits), call.grad_logprob
     dense, dense_sums = None, None
-    if call.targets is None and upstream is not None:
-        dense, dense_sums = as_rows(upstream), call.state.new_empty(logits.rows)
-    of_stats = (call.grad_entropy, call.grad_logsumexp, call.grad_sum_p_squared)
-    _C.score_backward(
-        (rows_struct(logits), call.vocab_size, call.softcap or 0.0),
-        _targets_struct(call, None if upstream is None else call.targets),
-        pointer(call.state),
-        (*map(pointer, (upstream, *of_stats)), rows_struct(dense), pointer(dense_sums)),
-        rows_struct(as_rows(out.logits)),
-        stream_struct(call.logits),
+    if call.targets is None and call.grad_logprob is not None:
+        dense = as_rows(call.grad_logprob)
+        dense_sums = call.state.new_empty(dense.rows)
+    launch(
+        _C.score_backward,
+        call.logits,
+        logits=_logits(call, call.vocab_size),
+        targets=_targets(call, None if call.grad_logprob is None else call.targets),
+        state=call.state,
+        upstream={
+            "logprob": call.grad_logprob,
+            "entropy": call.grad_entropy,
+            "logsumexp": call.grad_logsumexp,
+            "sum_p_squared": call.grad_sum_p_squared,
+            "dense": rows_fields(dense),
+            "dense_sums": dense_sums,
+        },
+        grad=rows_fields(as_rows(out.logits)),
     )
 
 
@@ -74,49 +82,62 @@ def summarize(call: Score, out: Message) -> None:
     rows, width = call.logits.shape[:-1].numel(), shard_span(call).width
     if rows == 0:
         return
-    stream = stream_struct(call.logits)
     # A warp a split: enough of them to fill the GPU, while each has work to do.
-    splits = min(-(-48 * multiprocessors(stream[0]) // rows), -(-width // (32 * GROUP)))
+    warps = 48 * multiprocessors(call.logits.get_device())
+    splits = min(-(-warps // rows), -(-width // (32 * GROUP)))
 
-    def sum_shard(*arguments: Any) -> None:
-        logits = (rows_struct(as_rows(call.logits)), width, call.softcap or 0.0)
-        _C.sum_shard(logits, *arguments, stream)
+    def sum_shard(**arguments: Any) -> None:
+        launch(_C.sum_shard, call.logits, logits=_logits(call, width), **arguments)
 
     write_message(call, out, splits, sum_shard)
 
 
 def write_message(call: Score, out: Message, splits: int, sum_parts: Callable[..., None]) -> None:
-    """`sum_parts(targets, options, with_stats, shard)` writes `splits` parts a row, if any."""
-    rows = call.logits.shape[:-1].numel()
-    parts = out.message.new_empty((rows, splits, PART_WORDS))
-    shard = (*shard_span(call), pointer(out.message), pointer(parts), splits)
-    targets, options = _targets_struct(call, call.targets), _options_struct(call)
+    """`sum_parts(targets=, options=, with_stats=, shard=)` writes `splits` parts a row, if any."""
+    rows, span = call.logits.shape[:-1].numel(), shard_span(call)
+    shard = {
+        "start": span.start,
+        "stop": span.stop,
+        "messages": out.message,
+        "parts": out.message.new_empty((rows, splits, PART_WORDS)),
+        "splits": splits,
+    }
+    targets, options = _targets(call, call.targets), _options(call)
     if splits:
-        sum_parts(targets, options, call.with_stats, shard)
-    _C.seal_messages(rows, targets, options, shard, stream_struct(parts))
+        sum_parts(targets=targets, options=options, with_stats=call.with_stats, shard=shard)
+    launch(_C.seal_messages, out.message, rows=rows, targets=targets, options=options, shard=shard)
 
 
 def merge(call: Score, out: Scores) -> None:
     assert call.messages is not None
     if call.messages.numel() == 0:
         return
-    _C.merge_messages(
-        pointer(call.messages),
-        len(call.messages),
-        call.logits.shape[:-1].numel(),
-        call.vocab_size,
-        _targets_struct(call, call.targets),
-        _options_struct(call),
-        [*map(pointer, out)],
-        stream_struct(call.messages),
+    launch(
+        _C.merge_messages,
+        call.messages,
+        messages=call.messages,
+        shards=len(call.messages),
+        rows=call.logits.shape[:-1].numel(),
+        vocab_size=call.vocab_size,
+        targets=_targets(call, call.targets),
+        options=_options(call),
+        out=out._asdict(),
     )
 
 
-def _options_struct(call: Score) -> tuple[int, int, float]:
-    return pointer(call.mask), pointer(call.temperatures), call.temperature
+def _logits(call: Score | ScoreGrad, vocab_size: int) -> Fields:
+    rows = rows_fields(as_rows(call.logits))
+    return {"rows": rows, "vocab_size": vocab_size, "cap": call.softcap or 0.0}
 
 
-def _targets_struct(call: Score | ScoreGrad, targets: Tensor | None) -> tuple[int, ...]:
-    if targets is None:
-        return 0, False, 0, call.ignore_index
-    return targets.data_ptr(), targets.itemsize == 8, targets_per_row(call), call.ignore_index
+def _options(call: Score) -> Fields:
+    return {"mask": call.mask, "temperatures": call.temperatures, "temperature": call.temperature}
+
+
+def _targets(call: Score | ScoreGrad, targets: Tensor | None) -> Fields:
+    return {
+        "ids": targets,
+        "is_int64": targets is not None and targets.itemsize == 8,
+        "per_row": 0 if targets is None else targets_per_row(call),
+        "ignore_index": call.ignore_index,
+    }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.cuda import DTYPE_CODES, multiprocessors, pointer, rows_struct, stream_struct
+from samebits.core.cuda import DTYPE_CODES, Fields, launch, multiprocessors
 from samebits.logprob import cuda as logprob
 from samebits.logprob.calls import Message, Scores, shard_span
 from samebits.logprob.contract import GROUP
@@ -70,32 +70,52 @@ def project(call: Project, out: Logits) -> None:
     if out.logits.numel() == 0:
         return
     call = call._replace(hidden=chunks.aligned(call.hidden), weight=chunks.aligned(call.weight))
-    _C.project(_projection(call, slice(None)), _matrix(out.logits), *_launch(out.logits))
+    launch(
+        _C.project,
+        out.logits,
+        projection=_projection(call, slice(None)),
+        logits=_matrix(out.logits),
+        plan=_plan_for(out.logits),
+    )
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, resume: bool = False) -> None:
     transposed = a.stride(1) != 1
-    stored = _matrix(a.T if transposed else a)
-    _C.multiply(stored, transposed, _matrix(b), _matrix(out), resume, *_launch(out))
+    launch(
+        _C.multiply,
+        out,
+        a=_matrix(a.T if transposed else a),
+        transposed=transposed,
+        b=_matrix(b),
+        out=_matrix(out),
+        resume=resume,
+        plan=_plan_for(out),
+    )
 
 
 def summarize(call: Head, out: Message) -> None:
     score, rows = as_score(call), len(call.hidden)
     if rows == 0:
         return
-    span, stream = shard_span(score), stream_struct(call.hidden)
+    span = shard_span(score)
     if span.width == 0:
         return logprob.summarize(score, out)
     call = call._replace(hidden=chunks.aligned(call.hidden), weight=chunks.aligned(call.weight))
     columns = span.start % GROUP + span.width  # tiles start where a group does
-    jobs = plan(rows, columns, stream[0])._replace(group_m=FORWARD_GROUP_M)
-    bits = _allowed_bits(call, columns)
+    chosen = plan(rows, columns, call.hidden.get_device())._replace(group_m=FORWARD_GROUP_M)
 
-    def sum_products(*arguments: Any) -> None:
-        projection, allowed = _projection(call, slice(span.width)), _allowed(call, span.start, bits)
-        _C.sum_products(projection, allowed, call.softcap or 0.0, *arguments, jobs, stream)
+    def sum_products(**arguments: Any) -> None:
+        launch(
+            _C.sum_products,
+            call.hidden,
+            projection=_projection(call, slice(span.width)),
+            allowed=_allowed(call, span.start, columns),
+            cap=call.softcap or 0.0,
+            plan=chosen._asdict(),
+            **arguments,
+        )
 
-    logprob.write_message(score, out, jobs.splits, sum_products)
+    logprob.write_message(score, out, chosen.splits, sum_products)
 
 
 def merge(call: Head, out: Scores) -> None:
@@ -111,42 +131,65 @@ def score_backward(call: HeadGrad, out: Grads) -> None:
 
 
 def _fill_gradient(call: HeadGrad, chunk: chunks.Chunk) -> None:
-    bits = _allowed_bits(call, chunk.grad.shape[1])
-    per_row = 0 if call.grad_logprob is None else call.targets.shape[1]
-    upstream = (call.grad_logprob, call.grad_entropy, call.grad_logsumexp, call.grad_sum_p_squared)
-    _C.logits_gradient(
-        _projection(call, chunk.ids),
-        _allowed(call, chunk.ids.start, bits),
-        call.softcap or 0.0,
-        (pointer(call.targets), True, per_row, LOCAL_IGNORE_INDEX),
-        chunk.ids.start,
-        pointer(call.state),
-        (*map(pointer, upstream), rows_struct(None), 0),
-        _matrix(chunk.grad),
-        *_launch(chunk.grad),
+    launch(
+        _C.logits_gradient,
+        chunk.grad,
+        projection=_projection(call, chunk.ids),
+        allowed=_allowed(call, chunk.ids.start, chunk.grad.shape[1]),
+        cap=call.softcap or 0.0,
+        targets={
+            "ids": call.targets,
+            "is_int64": True,
+            "per_row": 0 if call.grad_logprob is None else call.targets.shape[1],
+            "ignore_index": LOCAL_IGNORE_INDEX,
+        },
+        first_id=chunk.ids.start,
+        states=call.state,
+        upstream={
+            "logprob": call.grad_logprob,
+            "entropy": call.grad_entropy,
+            "logsumexp": call.grad_logsumexp,
+            "sum_p_squared": call.grad_sum_p_squared,
+            "dense": None,
+            "dense_sums": None,
+        },
+        grad=_matrix(chunk.grad),
+        plan=_plan_for(chunk.grad),
     )
 
 
-def _launch(out: Tensor) -> tuple[Plan, tuple[int, int]]:
-    return plan(*out.shape, out.get_device()), stream_struct(out)
+def _plan_for(out: Tensor) -> Fields:
+    return plan(*out.shape, out.get_device())._asdict()
 
 
-def _matrix(matrix: Tensor) -> tuple[int, ...]:
-    return matrix.data_ptr(), DTYPE_CODES[matrix.dtype], *matrix.shape, matrix.stride(0)
+def _matrix(matrix: Tensor) -> Fields:
+    rows, columns = matrix.shape
+    return {
+        "data": matrix,
+        "dtype": DTYPE_CODES[matrix.dtype],
+        "rows": rows,
+        "columns": columns,
+        "stride": matrix.stride(0),
+    }
 
 
-def _projection(call: Project | Head | HeadGrad, ids: slice) -> tuple[Any, ...]:
-    bias = None if call.bias is None else call.bias[ids]
-    return _matrix(call.hidden), _matrix(call.weight[ids]), pointer(bias), call.logit_scale
+def _projection(call: Project | Head | HeadGrad, ids: slice) -> Fields:
+    return {
+        "hidden": _matrix(call.hidden),
+        "weight": _matrix(call.weight[ids]),
+        "bias": None if call.bias is None else call.bias[ids],
+        "scale": call.logit_scale,
+    }
 
 
-def _allowed_bits(call: Head | HeadGrad, columns: int) -> Tensor | None:
+def _allowed(call: Head | HeadGrad, first_id: int, columns: int) -> Fields | None:
     if call.allowed is None:
         return None
-    return call.allowed.new_zeros((len(call.allowed), -(-columns // 32)), dtype=torch.int32)
-
-
-def _allowed(call: Head | HeadGrad, first_id: int, bits: Tensor | None) -> tuple[int, ...]:
-    if call.allowed is None or bits is None:
-        return 0, 0, 0, 0, 0
-    return pointer(call.allowed), call.allowed.shape[1], first_id, pointer(bits), bits.shape[1]
+    (rows, per_row), words = call.allowed.shape, -(-columns // 32)
+    return {
+        "ids": call.allowed,
+        "per_row": per_row,
+        "first_id": first_id,
+        "bits": call.allowed.new_zeros((rows, words), dtype=torch.int32),
+        "words": words,
+    }
