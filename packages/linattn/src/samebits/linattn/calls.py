@@ -1,6 +1,7 @@
 """What every backend implements: `attend`, `attend_backward` and `append`, each `(call, out)`.
 
-Token tensors are `[B, T, heads, ...]` with any strides. All others are contiguous.
+Token tensors are `[B, T, heads, ...]` with any strides. All others but a cache's pools are
+contiguous.
 """
 
 from typing import NamedTuple
@@ -98,9 +99,10 @@ class Append(NamedTuple):
     slots: Tensor | None  # None gives sequence i slot i
     with_final_state: bool
     validate: bool
-    states: Tensor  # [slots + 1, HV, V, K]; every pool's last slot is StateCache's own
+    # Each pool has its own stride between slots, and is contiguous within one.
+    states: Tensor  # [slots, HV, V, K]
     lengths: Tensor  # the tokens appended since a reset or a load
-    # The open chunk, `[slots + 1, CHUNK, heads, ...]`, of which `lengths % CHUNK` rows count. What
+    # The open chunk, `[slots, CHUNK, heads, ...]`, of which `lengths % CHUNK` rows count. What
     # a row holds is the backend's choice. The reference has none: its states are always current.
     held_k: Tensor | None
     held_v: Tensor | None
@@ -124,7 +126,7 @@ def sequence_count(call: Call) -> int:
 
 
 def slot_count(call: Append) -> int:
-    return call.states.shape[0] - 1
+    return call.states.shape[0]
 
 
 def state_shape(call: Call) -> tuple[int, int, int]:

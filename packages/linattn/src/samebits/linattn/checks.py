@@ -10,6 +10,7 @@ from samebits.core.arguments import FLOATS, check_integer, check_number, check_t
 from samebits.core.layout import contiguous
 from samebits.linattn.calls import Append, Attend, slot_count
 from samebits.linattn.contract import CHUNK, PADDING_SLOT
+from samebits.linattn.reruns import check_first_run
 
 DTYPES = (*FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -98,10 +99,12 @@ def check_floats(name: str, value: Any, shape: tuple[int, ...], like: Tensor) ->
 
 
 def check_values(call: Attend | Append) -> None:
-    """Reads tensors, so on a GPU it waits, and runs only on request."""
+    """Runs in compiled programs too. A GPU's tensors are read only on request, as that waits."""
+    tokens = call.q.shape[1]
+    if tokens and isinstance(call, Append):
+        check_first_run(call.lengths)
     if not (call.validate or call.q.is_cpu):
         return
-    tokens = call.q.shape[1]
     if call.cu_seqlens is not None and (fault := offsets_fault(call.cu_seqlens.tolist(), tokens)):
         raise ValueError(f"cu_seqlens must {fault}")
     if isinstance(call, Append) and call.slots is not None:

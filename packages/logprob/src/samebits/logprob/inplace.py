@@ -38,8 +38,8 @@ def is_safe(logits: Tensor) -> bool:
 
 def refuse_later_uses(logits: Tensor) -> None:
     """Makes another backward pass through the overwritten logits raise, until they are refilled."""
-    if logits._use_count() == 1:  # a hook rebuilt them for this backward alone
-        return
+    if logits._use_count() == 1:  # type: ignore[attr-defined]
+        return  # a hook rebuilt them for this backward alone
     this_pass, version = torch._C._current_graph_task_id(), logits._version + 1
     counter = logits.detach()
     counter.data = logits.new_empty(0)  # it shares their version, and holds none of their memory
