@@ -1,29 +1,28 @@
-#include "samebits/binding.h"
-
 #include "adaln.h"
+#include "samebits/launcher.h"
 
-using samebits::Address;
-using samebits::Dtype;
+using samebits::def_launcher;
 using namespace samebits::adaln;
 
-SAMEBITS_STRUCT(Shape, int, int, int, int);
-SAMEBITS_STRUCT(View, Address, Dtype, int64_t, int64_t, int64_t);
-SAMEBITS_STRUCT(Tiling, int, int, int, int, int);
-SAMEBITS_STRUCT(Index, Address, Dtype, int);
-SAMEBITS_STRUCT(Tables, View, View, View, View);
-SAMEBITS_STRUCT(Output, Address, Dtype, int64_t);
-SAMEBITS_STRUCT(Forward, Shape, View, View, Tables, Index, bool, bool, float, Output, Output,
-                Output, Address);
-SAMEBITS_STRUCT(Backward, Shape, Address, View, View, Tables, bool, float, View, View, View, Output,
-                Output);
-SAMEBITS_STRUCT(TableGrads, Output, Output, Output, Output);
-SAMEBITS_STRUCT(Partials, Address, Address, Address, Address, Address);
+SAMEBITS_FIELDS(Shape, tokens, length, width, banks);
+SAMEBITS_FIELDS(View, data, dtype, sample_stride, position_stride, bank_stride);
+SAMEBITS_FIELDS(Tiling, groups, length, banks, tile, tiles);
+SAMEBITS_FIELDS(Index, data, dtype, period);
+SAMEBITS_FIELDS(Tables, shift, scale, gate, weight);
+SAMEBITS_FIELDS(Output, data, dtype, stride);
+SAMEBITS_FIELDS(Forward, shape, x, branch, tables, index, centred, eager, eps, y, updated,
+                gate_copy, state);
+SAMEBITS_FIELDS(Backward, shape, state, x, branch, tables, centred, inverse_width, grad_y,
+                grad_updated, grad_gate_copy, grad_x, grad_branch);
+SAMEBITS_FIELDS(TableGrads, of);
+SAMEBITS_FIELDS(Partials, of, used);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
-  module.def("forward", &forward);
-  module.def("tile_gradients", &tile_gradients);
-  module.def("token_gradients", &token_gradients);
-  module.def("fold_tokens", &fold_tokens);
-  module.def("fold_tiles", &fold_tiles);
+  def_launcher(module, "forward", &forward, "call, aligned, min_threads");
+  def_launcher(module, "tile_gradients", &tile_gradients, "call, tiling, partials, min_threads");
+  def_launcher(module, "token_gradients", &token_gradients,
+               "call, per_token, aligned, min_threads");
+  def_launcher(module, "fold_tokens", &fold_tokens, "call, tiling, partials, aligned");
+  def_launcher(module, "fold_tiles", &fold_tiles, "tiling, width, partials, grad_gate, grads");
 }

@@ -1,35 +1,26 @@
-#include "samebits/binding.h"
-
+#include "samebits/launcher.h"
 #include "sigma_h3.h"
 
-using samebits::Address;
-using samebits::Dtype;
-using samebits::Rows;
+using samebits::def_launcher;
 using namespace samebits::sigma_h3;
 
-SAMEBITS_ENUM(Form);
-SAMEBITS_ENUM(Kind);
-SAMEBITS_STRUCT(Points, int, float, float, float);
-SAMEBITS_STRUCT(Schedule, Address, Address, Address, Address);
-SAMEBITS_STRUCT(Batch, int64_t, int64_t, bool);
-SAMEBITS_STRUCT(Steps, Address, int64_t, Address, bool, bool, int64_t);
-SAMEBITS_STRUCT(Timesteps, Address, bool, float, float);
-SAMEBITS_STRUCT(Rule, Form, Dtype, Steps, Timesteps);
-SAMEBITS_STRUCT(Sde, Kind, float, Steps);
-SAMEBITS_STRUCT(Output, Address, Dtype);
-SAMEBITS_STRUCT(Transition, Output, Address, Address, Address, Address);
+SAMEBITS_FIELDS(Points, count, step, a, b);
+SAMEBITS_FIELDS(Schedule, sigmas, timesteps, length, tile_counts);
+SAMEBITS_FIELDS(Batch, samples, size, dense);
+SAMEBITS_FIELDS(Steps, sigmas, count, indices, is_int64, per_sample, index);
+SAMEBITS_FIELDS(Timesteps, values, per_sample, of_sample, of_noise);
+SAMEBITS_FIELDS(Rule, form, sample_dtype, steps, timesteps);
+SAMEBITS_FIELDS(Sde, kind, noise_level, steps);
+SAMEBITS_FIELDS(Output, data, dtype);
+SAMEBITS_FIELDS(Transition, drawn, logprob, mean, std, tile_sums);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
-  module.def("build_schedule", &build_schedule);
-  module.def("update", &update);
-  module.def("update_backward", &update_backward);
-  module.def("transition", &transition);
-  module.def("transition_backward",
-             [](const Batch& batch, const Sde& sde, const Rows& scored, const Rows& mean,
-                const Rows& grad_mean, Address grad_logprob, const Output& grad_sample,
-                const Output& grad_velocity, samebits::Stream stream) {
-               transition_backward(batch, sde, scored, mean, grad_mean, grad_logprob, grad_sample,
-                                   grad_velocity, stream);
-             });
+  def_launcher(module, "build_schedule", &build_schedule, "points, out");
+  def_launcher(module, "update", &update, "batch, rule, sample, velocity, noise, out");
+  def_launcher(module, "update_backward", &update_backward,
+               "batch, rule, grad, grad_sample, grad_velocity, grad_noise");
+  def_launcher(module, "transition", &transition, "batch, sde, sample, velocity, given, out");
+  def_launcher(module, "transition_backward", &transition_backward,
+               "batch, sde, scored, mean, grad_mean, grad_logprob, grad_sample, grad_velocity");
 }

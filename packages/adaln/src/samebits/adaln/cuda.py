@@ -1,11 +1,11 @@
-"""The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
+"""The CUDA backend: hands tensors and sizes to the kernels in csrc/."""
 
 import importlib
 
 from torch import Tensor
 
 from samebits.adaln.calls import Gradients, Modulate, Modulated, ModulateGrad
-from samebits.adaln.layout import Tables, layout_of, tables_of
+from samebits.adaln.layout import Layout, Tables, layout_of, tables_of
 from samebits.adaln.plan import (
     allocate_partials,
     allocate_used,
@@ -16,7 +16,7 @@ from samebits.adaln.plan import (
     unsupported,
 )
 from samebits.adaln.views import View, all_aligned, table_views, token_views
-from samebits.core.cuda import DTYPE_CODES, pointer, stream_struct
+from samebits.core.cuda import DTYPE_CODES, Fields, launch
 
 __all__ = ["modulate", "modulate_backward", "unsupported"]
 
@@ -29,90 +29,125 @@ def modulate(call: Modulate, out: Modulated) -> None:
     if call.x.numel() == 0:
         return fill_without_tokens(call, out)
     tables = tables_of(call)
-    layout, index = layout_of(call, tables), call.indices
-    views = token_views(call.x, call.branch) + table_views(tables, call.rows_by, layout)
-    x, branch, *table_structs = map(_view_struct, views)
-    arguments = (
-        (layout.tokens, call.x.shape[1], layout.width, layout.banks),
-        x,
-        branch,
-        table_structs,
-        (0, 0, 0) if index is None else (index.data_ptr(), DTYPE_CODES[index.dtype], index.numel()),
-        call.norm == "layer",
-        call.rounding == "eager",
-        call.eps,
-        *map(_output_struct, (out.y, out.updated, out.gate_copy)),
-        out.state.data_ptr(),
-    )
-    aligned = all_aligned(layout.width, views)
-    _C.forward(arguments, aligned, MIN_THREADS, stream_struct(call.x))
+    layout = layout_of(call, tables)
+    x, branch = inputs = token_views(call.x, call.branch)
+    views = table_views(tables, call.rows_by, layout)
+    forward = {
+        "shape": _shape(layout, call.x.shape[1]),
+        "x": _view(x),
+        "branch": _view(branch),
+        "tables": _tables(views),
+        "index": _index(call.indices),
+        "centred": call.norm == "layer",
+        "eager": call.rounding == "eager",
+        "eps": call.eps,
+        "y": _output(out.y),
+        "updated": _output(out.updated),
+        "gate_copy": _output(out.gate_copy),
+        "state": out.state,
+    }
+    aligned = all_aligned(layout.width, inputs + views)
+    launch(_C.forward, call.x, call=forward, aligned=aligned, min_threads=MIN_THREADS)
 
 
 def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
     if call.state.numel() == 0:
         return fill_gradients_without_tokens(call, out)
-    plan, stream = plan_backward(call, out), stream_struct(call.state)
+    plan, on = plan_backward(call, out), call.state
     width = plan.layout.width
-    inputs = token_views(
+    x, branch, grad_y, grad_updated, grad_gate_copy = inputs = token_views(
         call.x, call.branch, call.grad_y, call.grad_updated, plan.grad_gate_by_token
     )
-    tables = table_views(plan.tables._replace(shift=None), call.rows_by, plan.layout)
-    aligned = all_aligned(width, inputs + tables)
-    x, branch, *upstream = map(_view_struct, inputs)
-    arguments = (
-        (plan.layout.tokens, call.state.shape[1], width, plan.layout.banks),
-        call.state.data_ptr(),
-        x,
-        branch,
-        tuple(map(_view_struct, tables)),
-        call.norm == "layer",
-        1 / width,
-        *upstream,
-        _output_struct(out.x),
-        _output_struct(out.branch),
-    )
-    sums, used = allocate_partials(call, plan), None
+    views = table_views(plan.tables._replace(shift=None), call.rows_by, plan.layout)
+    aligned = all_aligned(width, inputs + views)
+    backward = {
+        "shape": _shape(plan.layout, call.state.shape[1]),
+        "state": call.state,
+        "x": _view(x),
+        "branch": _view(branch),
+        "tables": _tables(views),
+        "centred": call.norm == "layer",
+        "inverse_width": 1 / width,
+        "grad_y": _view(grad_y),
+        "grad_updated": _view(grad_updated),
+        "grad_gate_copy": _view(grad_gate_copy),
+        "grad_x": _output(out.x),
+        "grad_branch": _output(out.branch),
+    }
+    sums, used = tuple(allocate_partials(call, plan)), None
 
     tiling = one_pass_tiling(call, out, plan) if aligned else None
-    done = folded = False
+    done = summed = False
     if tiling is not None:
-        folds = tiling is plan.tiling
-        marks = allocate_used(call, plan) if folds else None
-        partials = tuple(map(pointer, (*sums, marks))) if folds else (0,) * 5
-        if done := _C.tile_gradients(arguments, tiling, partials, MIN_THREADS, stream):
-            folded, used = folds, marks
+        also_sums = tiling is plan.tiling
+        marks = allocate_used(call, plan) if also_sums else None
+        done = launch(
+            _C.tile_gradients,
+            on,
+            call=backward,
+            tiling=tiling._asdict(),
+            partials={"of": sums, "used": marks} if also_sums else None,
+            min_threads=MIN_THREADS,
+        )
+        if done:
+            summed, used = also_sums, marks
     if not done and (out.x is not None or _any(plan.per_token)):
-        _C.token_gradients(arguments, _outputs(plan.per_token), aligned, MIN_THREADS, stream)
+        launch(
+            _C.token_gradients,
+            on,
+            call=backward,
+            per_token=_table_grads(plan.per_token),
+            aligned=aligned,
+            min_threads=MIN_THREADS,
+        )
 
-    partials = tuple(map(pointer, (*sums, used)))
-    if any(plan.summed) and not folded:
-        _C.fold_tokens(arguments, plan.tiling, partials, aligned, stream)
+    tiles = {"tiling": plan.tiling._asdict(), "partials": {"of": sums, "used": used}}
+    if any(plan.summed) and not summed:
+        launch(_C.fold_tokens, on, call=backward, aligned=aligned, **tiles)
     if _any(plan.folded):
         (gate,) = token_views(plan.grad_gate_by_group)
-        _C.fold_tiles(
-            plan.tiling, width, partials, _view_struct(gate), _outputs(plan.folded), stream
-        )
+        grads = _table_grads(plan.folded)
+        launch(_C.fold_tiles, on, width=width, grad_gate=_view(gate), grads=grads, **tiles)
 
 
 def _any(tables: Tables) -> bool:
     return any(table is not None for table in tables)
 
 
-def _outputs(tables: Tables) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(_output_struct, tables))
+def _shape(layout: Layout, length: int) -> Fields:
+    return {"tokens": layout.tokens, "length": length, "width": layout.width, "banks": layout.banks}
 
 
-def _view_struct(view: View | None) -> tuple[int, ...]:
+def _index(index: Tensor | None) -> Fields | None:
+    if index is None:
+        return None
+    return {"data": index, "dtype": DTYPE_CODES[index.dtype], "period": index.numel()}
+
+
+def _tables(views: list[View | None]) -> Fields:
+    return dict(zip(Tables._fields, map(_view, views), strict=True))
+
+
+def _table_grads(tables: Tables) -> Fields:
+    return {"of": tuple(map(_output, tables))}
+
+
+def _view(view: View | None) -> Fields | None:
     if view is None:
-        return 0, 0, 0, 0, 0
-    tensor, sample, position, bank = view
-    size = tensor.itemsize
-    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], sample * size, position * size, bank * size
+        return None
+    size = view.tensor.itemsize
+    return {
+        "data": view.tensor,
+        "dtype": DTYPE_CODES[view.tensor.dtype],
+        "sample_stride": view.sample_stride * size,
+        "position_stride": view.position_stride * size,
+        "bank_stride": view.bank_stride * size,
+    }
 
 
-def _output_struct(tensor: Tensor | None) -> tuple[int, ...]:
+def _output(tensor: Tensor | None) -> Fields | None:
     """A contiguous tensor, or some of the columns of a matrix."""
     if tensor is None:
-        return 0, 0, 0
+        return None
     stride = tensor.stride(0) if tensor.ndim == 2 else tensor.shape[-1]
-    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], stride * tensor.itemsize
+    return {"data": tensor, "dtype": DTYPE_CODES[tensor.dtype], "stride": stride * tensor.itemsize}

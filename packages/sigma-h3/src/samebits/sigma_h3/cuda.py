@@ -1,12 +1,11 @@
-"""The CUDA backend: hands pointers and sizes to the kernels in csrc/."""
+"""The CUDA backend: hands tensors and sizes to the kernels in csrc/."""
 
 import importlib
-from typing import Any
 
 from torch import Tensor
 
-from samebits.core.cuda import DTYPE_CODES, pointer, rows_struct, stream_struct
-from samebits.sigma_h3.batch import as_batch, is_per_sample, update_batch
+from samebits.core.cuda import DTYPE_CODES, Fields, launch, rows_fields
+from samebits.sigma_h3.batch import Batch, as_batch, is_per_sample, update_batch
 from samebits.sigma_h3.calls import (
     Points,
     Scored,
@@ -28,10 +27,16 @@ def build_schedule(call: Points, out: Table) -> None:
     last, counts = call.num_points - 1, None
     if out.length is not None and last >= SCHEDULE_TILE:
         counts = out.length.new_empty(last // SCHEDULE_TILE)
-    _C.build_schedule(
-        (call.num_points, -1 / last, call.shift, call.shift - 1),
-        (out.sigmas.data_ptr(), out.timesteps.data_ptr(), pointer(out.length), pointer(counts)),
-        stream_struct(out.sigmas),
+    launch(
+        _C.build_schedule,
+        out.sigmas,
+        points={"count": call.num_points, "step": -1 / last, "a": call.shift, "b": call.shift - 1},
+        out={
+            "sigmas": out.sigmas,
+            "timesteps": out.timesteps,
+            "length": out.length,
+            "tile_counts": counts,
+        },
     )
 
 
@@ -39,12 +44,16 @@ def update(call: Update, out: Updated) -> None:
     if call.sample.numel() == 0:
         return
     batch = update_batch(call, (call.sample, call.velocity, call.noise))
-    _C.update(
-        batch[:3],
-        _rule_struct(call),
-        *map(rows_struct, batch.inputs),
-        _output_struct(out.result),
-        stream_struct(call.sample),
+    sample, velocity, noise = map(rows_fields, batch.inputs)
+    launch(
+        _C.update,
+        call.sample,
+        batch=_batch(batch),
+        rule=_rule(call),
+        sample=sample,
+        velocity=velocity,
+        noise=noise,
+        out=_output(out.result),
     )
 
 
@@ -52,27 +61,39 @@ def update_backward(call: UpdateGrad, out: UpdateGrads) -> None:
     if call.grad.numel() == 0:
         return
     batch = update_batch(call, (call.grad,))
-    _C.update_backward(
-        batch[:3],
-        _rule_struct(call),
-        *map(rows_struct, batch.inputs),
-        *map(_output_struct, out),
-        stream_struct(call.grad),
+    launch(
+        _C.update_backward,
+        call.grad,
+        batch=_batch(batch),
+        rule=_rule(call),
+        grad=rows_fields(batch.inputs[0]),
+        grad_sample=_output(out.grad_sample),
+        grad_velocity=_output(out.grad_velocity),
+        grad_noise=_output(out.grad_noise),
     )
 
 
 def transition(call: Transition, out: Scored) -> None:
     if call.sample.numel() == 0:
         return
-    given = call.next_sample if call.noise is None else call.noise
-    batch = as_batch(call.sample.shape, 1, (call.sample, call.velocity, given))
-    tile_sums = out.mean.new_empty(batch.tiles)
-    _C.transition(
-        batch[:3],
-        _sde_struct(call),
-        *map(rows_struct, batch.inputs),
-        (_output_struct(out.drawn), *map(pointer, (out.logprob, out.mean, out.std, tile_sums))),
-        stream_struct(call.sample),
+    noise_or_next = call.next_sample if call.noise is None else call.noise
+    batch = as_batch(call.sample.shape, 1, (call.sample, call.velocity, noise_or_next))
+    sample, velocity, given = map(rows_fields, batch.inputs)
+    launch(
+        _C.transition,
+        call.sample,
+        batch=_batch(batch),
+        sde=_sde(call),
+        sample=sample,
+        velocity=velocity,
+        given=given,
+        out={
+            "drawn": _output(out.drawn),
+            "logprob": out.logprob,
+            "mean": out.mean,
+            "std": out.std,
+            "tile_sums": out.mean.new_empty(batch.tiles),
+        },
     )
 
 
@@ -81,32 +102,54 @@ def transition_backward(call: TransitionGrad, out: TransitionGrads) -> None:
         return
     residual = (None, None) if call.grad_logprob is None else (call.scored, call.mean)
     batch = as_batch(call.mean.shape, 1, (*residual, call.grad_mean))
-    _C.transition_backward(
-        batch[:3],
-        _sde_struct(call),
-        *map(rows_struct, batch.inputs),
-        pointer(call.grad_logprob),
-        *map(_output_struct, out),
-        stream_struct(call.mean),
+    scored, mean, grad_mean = map(rows_fields, batch.inputs)
+    launch(
+        _C.transition_backward,
+        call.mean,
+        batch=_batch(batch),
+        sde=_sde(call),
+        scored=scored,
+        mean=mean,
+        grad_mean=grad_mean,
+        grad_logprob=call.grad_logprob,
+        grad_sample=_output(out.grad_sample),
+        grad_velocity=_output(out.grad_velocity),
     )
 
 
-def _output_struct(tensor: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), DTYPE_CODES[tensor.dtype])
+def _batch(batch: Batch) -> Fields:
+    return {"samples": batch.samples, "size": batch.size, "dense": batch.dense}
 
 
-def _steps_struct(call: Update | UpdateGrad | Transition | TransitionGrad) -> tuple[int, ...]:
+def _output(tensor: Tensor | None) -> Fields | None:
+    return None if tensor is None else {"data": tensor, "dtype": DTYPE_CODES[tensor.dtype]}
+
+
+def _steps(call: Update | UpdateGrad | Transition | TransitionGrad) -> Fields:
     sigmas, indices = call.sigmas, call.indices
-    table = (0, 0) if sigmas is None else (sigmas.data_ptr(), sigmas.numel() - 1)
-    if indices is None:
-        return *table, 0, False, False, call.step_index
-    return *table, indices.data_ptr(), indices.itemsize == 8, is_per_sample(indices), 0
+    return {
+        "sigmas": sigmas,
+        "count": 0 if sigmas is None else sigmas.numel() - 1,
+        "indices": indices,
+        "is_int64": indices is not None and indices.itemsize == 8,
+        "per_sample": is_per_sample(indices),
+        "index": call.step_index if indices is None else 0,
+    }
 
 
-def _rule_struct(call: Update | UpdateGrad) -> tuple[Any, ...]:
-    times = pointer(call.timesteps), is_per_sample(call.timesteps), call.timestep, 1 - call.timestep
-    return FORMS.index(call.form), DTYPE_CODES[call.sample_dtype], _steps_struct(call), times
+def _rule(call: Update | UpdateGrad) -> Fields:
+    return {
+        "form": FORMS.index(call.form),
+        "sample_dtype": DTYPE_CODES[call.sample_dtype],
+        "steps": _steps(call),
+        "timesteps": {
+            "values": call.timesteps,
+            "per_sample": is_per_sample(call.timesteps),
+            "of_sample": call.timestep,
+            "of_noise": 1 - call.timestep,
+        },
+    }
 
 
-def _sde_struct(call: Transition | TransitionGrad) -> tuple[Any, ...]:
-    return KINDS.index(call.kind), call.noise_level, _steps_struct(call)
+def _sde(call: Transition | TransitionGrad) -> Fields:
+    return {"kind": KINDS.index(call.kind), "noise_level": call.noise_level, "steps": _steps(call)}
