@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebits.core import use_backend
+from samebits.core import fast_path, use_backend
 from samebits.core.suite import Case
 from samebits.core.testing import assert_same_bits, integers, normal
 from samebits.logprob import log_softmax, selected_logprob, token_stats
@@ -77,6 +77,7 @@ def split(backend, blocks, warps):
     else:
         module = importlib.import_module("samebits.logprob.triton.forward")
         patch = mock.patch.object(module, "split_count", return_value=blocks)
+    fast_path.forget()
     with patch as chosen:
         yield
     assert chosen.called

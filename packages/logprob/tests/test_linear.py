@@ -78,6 +78,18 @@ def test_promise_on_a_gpu(promise, case, kernels, device):
     promise(case, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("case", [SUITE.case("logprob bf16"), SAMPLES[1]], ids=named)
+def test_the_fast_path(case, device):
+    promises.a_third_call_skips_the_checks(case, device)
+
+
+def test_float_options_compile_at_most_twice(device):
+    options = {"logit_scale": 1.5, "temperature": 0.9, "softcap": 8.0}
+    promises.a_dozen_values_compile_at_most_twice(ONE_SMALL_CALL, device, **options)
+
+
 @st.composite
 def exact_calls(draw, most_rows):
     """Small multiples of 1/8, whose sums no order or tensor core can round."""

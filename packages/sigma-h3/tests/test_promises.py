@@ -11,7 +11,16 @@ from samebits.sigma_h3.cases import SUITE
 
 SAMPLES = ("stochastic bf16", "noising fp16", "flow_grpo sampling bf16", "dance_grpo replay fp16")
 
-TestPromises = promise_tests(SUITE, *SAMPLES, without=[second_order_gradients_raise])
+TestPromises = promise_tests(
+    SUITE,
+    *SAMPLES,
+    without=[second_order_gradients_raise],
+    fast=["blend bf16", "noising by a number", "flow_grpo sampling bf16", "dance_grpo replay fp16"],
+    floats={
+        "noising by a number": {"timestep": 0.9},
+        "flow_grpo sampling bf16": {"noise_level": 0.7},
+    },
+)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -60,11 +60,19 @@ class Operator:
             slower = BACKENDS[BACKENDS.index(choice.backend) + 1 :]
             choice = self._fastest(slower, device, choice.reason, f"{choice.backend}: {why}")
 
-        if blocks := strict_blocks.values:
-            self._admit(choice, blocks[-1])
+        if strict_blocks.values:
+            self.admit(choice)
         if choice.backend == "reference" and not named and device.type != "cpu":
             self._warn_once(choice)
         return choice
+
+    def admit(self, choice: Choice) -> None:
+        """In strict mode, raises unless the choice is qualified."""
+        key = (self, choice.backend, choice.device)
+        for admitted in strict_blocks.values[-1:]:
+            if key not in admitted:
+                qualification.require(qualification.describe(*key))
+                admitted.add(key)
 
     def _named(self, backend: str, device: torch.device) -> Choice:
         if why := why_unavailable(self.package, backend, device):
@@ -85,12 +93,6 @@ class Operator:
     def _load(self, backend: str, device: torch.device, reason: str) -> Choice:
         module = importlib.import_module(f"{self.package}.{backend}")
         return Choice(backend, module, device, reason, getattr(module, "unsupported", None))
-
-    def _admit(self, choice: Choice, admitted: set[Any]) -> None:
-        key = (self, choice.backend, choice.device)
-        if key not in admitted:
-            qualification.require(qualification.describe(*key))
-            admitted.add(key)
 
     def _warn_once(self, choice: Choice) -> None:
         if not self._warned:

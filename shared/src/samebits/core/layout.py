@@ -65,14 +65,25 @@ def starts_rows_on_vectors(tensor: Tensor) -> bool:
 
 def writable_in_place(tensor: Tensor) -> bool:
     """Whether `as_rows` makes no copy, and no two elements share an address."""
+    return tensor.is_contiguous() or (not overlaps_itself(tensor) and _levels(tensor) is not None)
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether a step along one dimension can land among the elements of the smaller strides."""
     if tensor.is_contiguous():
-        return True
+        return False
     extent = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < extent:
-            return False
+            return True
         extent += (size - 1) * stride
-    return _levels(tensor) is not None
+    return False
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From a non-empty tensor's first byte to just past its last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def row_batches(tensor: Tensor) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:

@@ -12,12 +12,13 @@ from typing import Any, Generic, Literal, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
-from samebits.core import library, settings
+from samebits.core import library, outputs, recording, settings
 from samebits.core.dispatch import Choice, Operator
 from samebits.core.settings import TraceRecord, requested_backend
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 Out = TypeVar("Out", bound=tuple[Any, ...])
+Given = tuple[Tensor, ...]
 Traces = tuple[list[TraceRecord], ...]
 
 REFERENCE_DEVICES: tuple[str, ...] = ("cpu", "cuda")
@@ -28,11 +29,12 @@ class Step(Generic[Call, Out]):
     """A function `name(call, out)` that every backend has.
 
     The annotations of `allocate(call) -> out` give the two types. A call's first field is a tensor
-    or a device, and says where it runs. An output may be None.
+    or a device, and says where it runs. An output may be None. To serve `out=`, `allocate` takes
+    `*given` too: contiguous tensors to use as its first outputs.
     """
 
     name: str
-    allocate: Callable[[Call], Out]
+    allocate: Callable[..., Out]
     # Checks that read tensors' values go here, where they also run in a compiled program.
     check_values: Callable[[Call], None] | None = None
     mutates: tuple[str, ...] = ()  # fields of the call that it writes; such a step has no Gradient
@@ -71,8 +73,10 @@ class Op(Generic[Call, Out]):
     ) -> None:
         self.operator, self.name, self.step, self.gradient = operator, name, step, gradient
         self.direction = direction
-        self.call_type, self.out_type = get_type_hints(step.allocate).values()
-        self._tensor_positions = library.tensor_positions(self.call_type)
+        self.call_type, *_, self.out_type = get_type_hints(step.allocate).values()
+        self._tensor_positions = library.positions_of(Tensor, self.call_type)
+        fields = enumerate(self.call_type._fields)
+        self._options = [name for at, name in fields if at not in self._tensor_positions]
         self._backward = Op(operator, name, gradient.step, None, "backward") if gradient else None
         self._registered = library.register(
             name if direction == "forward" else f"{name}_backward",
@@ -84,11 +88,32 @@ class Op(Generic[Call, Out]):
             autograd=(self._save_traced, self._differentiate) if gradient else None,
         )
 
-    def __call__(self, call: Call, backend: str | None = None) -> Out:
-        return self._route(call, requested_backend(backend))
+    def __call__(self, call: Call, backend: str | None = None, out: Given = ()) -> Out:
+        """`out` is the caller's memory for the first outputs. It has passed `check_out`."""
+        named = requested_backend(backend)
+        return self._into(out, call, named) if out else self._route(call, named)
+
+    def _into(self, given: Given, call: Call, named: str | None) -> Out:
+        inputs = dict(zip(self.call_type._fields, call, strict=True))
+        outputs.check_writable(given, inputs)
+        if outputs.kernels_can_write(given, inputs):
+            out = self._route(call, named, given=given)
+            torch.autograd.graph.increment_version(given)
+            if recorder := recording.current():
+                recorder.written += given
+        else:
+            out = self._route(call, named)
+            for target, result in zip(given, out, strict=False):
+                target.copy_(result.view(target.shape))
+        return self.out_type(*given, *out[len(given) :])
 
     def _route(
-        self, call: Call, named: str | None, choice: Choice | None = None, traces: Traces = ()
+        self,
+        call: Call,
+        named: str | None,
+        choice: Choice | None = None,
+        traces: Traces = (),
+        given: Given = (),
     ) -> Out:
         """Takes the cheapest path that serves the call: torch's dispatcher costs about 50 us."""
         if library.tracing() or getattr(call[0], "is_meta", False):
@@ -106,7 +131,7 @@ class Op(Generic[Call, Out]):
         choice = choice or self._choose(call, named)
         if (needs_grad and torch.is_grad_enabled()) or library.in_forward_mode():
             return self.out_type._make(_Eager.apply(*call, (self, choice, traces)))
-        return self._execute(call, choice, traces)
+        return self._execute(call, choice, traces, given)
 
     def _through_library(self, call: Call, named: str | None) -> Out:
         if library.in_forward_mode():  # torch.func would take the tangent for zero
@@ -119,10 +144,10 @@ class Op(Generic[Call, Out]):
         device = first if type(first) is torch.device else first.device
         return self.operator.choose(call, device, named)
 
-    def _execute(self, call: Call, choice: Choice, traces: Traces) -> Out:
+    def _execute(self, call: Call, choice: Choice, traces: Traces, given: Given = ()) -> Out:
         if self.step.check_values is not None:
             self.step.check_values(call)
-        out = self.step.allocate(call)
+        out = self.step.allocate(call, *given)
         fill, device = getattr(choice.module, self.step.name), choice.device
         if choice.backend == "reference":
             _fill_by_reference(fill, call, out, device, self.step.mutates)
@@ -132,10 +157,12 @@ class Op(Generic[Call, Out]):
             with torch.cuda.device(device):
                 fill(call, out)
         if traces or settings.traces.values:
-            self._record(choice, traces + settings.traces.values)
+            self.record(choice, traces + settings.traces.values)
+        if recorder := recording.current():
+            recorder.steps.append((self, choice))
         return out
 
-    def _record(self, choice: Choice, traces: Traces) -> None:
+    def record(self, choice: Choice, traces: Traces) -> None:
         where = (choice.backend, str(choice.device), choice.reason)
         record = TraceRecord(self.operator.name, self.name, self.direction, *where)
         for records in {id(records): records for records in traces}.values():
@@ -150,7 +177,7 @@ class Op(Generic[Call, Out]):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(tensor for tensor in constants if tensor is not None))
         ctx.save_for_backward(*(fields[name] for name in self.gradient.saves))
-        ctx.options = {name: value for name, value in fields.items() if not torch.is_tensor(value)}
+        ctx.options = {name: fields[name] for name in self._options}
         ctx.origin = origin
 
     def _save_traced(self, ctx: Any, call: Call, out: Out, named: str | None) -> None:
@@ -179,7 +206,7 @@ class Op(Generic[Call, Out]):
 
 
 def is_watched() -> bool:
-    """Whether a tracer, forward mode, `trace` or `strict` needs every call to go through an Op."""
+    """Whether a tracer, forward mode, `trace` or `strict` is active. linattn 0.1.0 asks."""
     return (
         library.tracing()
         or library.in_forward_mode()

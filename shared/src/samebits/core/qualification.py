@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from filelock import FileLock
@@ -18,10 +18,20 @@ from filelock import FileLock
 from samebits.core.errors import QualificationError
 from samebits.core.files import write_atomically
 
-if TYPE_CHECKING:
-    from samebits.core.dispatch import Operator
-
 FORMAT = 1
+
+
+class Versioned(Protocol):
+    """What a proof needs to know of an operator."""
+
+    name: str
+    contract: int
+
+    @property
+    def package(self) -> str: ...
+
+    @property
+    def distribution(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Setup:
         return self.operator, self.backend, self.device, self.machine
 
 
-def describe(operator: "Operator", backend: str, device: torch.device) -> Setup:
+def describe(operator: Versioned, backend: str, device: torch.device) -> Setup:
     return Setup(
         operator=operator.name,
         backend=backend,

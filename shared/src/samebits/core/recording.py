@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
-_ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty)
+_ALLOCATIONS = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.new_zeros,
+)
 
 launch_count = 0  # of the whole process; a call that leaves it unchanged isn't worth recording
 
@@ -21,10 +27,11 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.sources = list(inputs)
+        self.sources, self.input_count = list(inputs), len(inputs)
         self.repeatable = len(set(map(id, inputs))) == len(inputs)
         self.launches: list[tuple[list[Tensor], Callable[..., Any]]] = []  # see launcher.h
         self.steps: list[tuple[Any, Any]] = []  # each Op that ran, with its Choice
+        self.zeroed: set[int] = set()  # sources
         self.written: list[Tensor] = []  # the caller's `out`
         # By id. The entry holds the tensor too, so that its id isn't used again.
         self._views = {id(x): (at, x) for at, x in enumerate(inputs)}
@@ -42,6 +49,8 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         if function.overloadpacket in _ALLOCATIONS:
+            if function.overloadpacket is _aten.new_zeros:
+                self.zeroed.add(len(self.sources))
             self._views[id(result)] = len(self.sources), result
             self.sources.append(result)
         elif function.is_view and (source := self.source_of(args[0])) is not None:

@@ -13,6 +13,7 @@ from samebits.adaln.calls import (
     allocate_modulated,
 )
 from samebits.adaln.contract import ADALN
+from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 
 Norm = Literal["layer", "rms"]
@@ -20,6 +21,7 @@ Rounding = Literal["once", "eager"]
 GradOrder = Literal["tiled", "sequential"]
 
 
+@fast_path
 def adaln(
     x: Tensor,
     modulation: Tensor,
@@ -54,6 +56,7 @@ def adaln(
     return _present(out.y), _present(out.gate_copy)
 
 
+@fast_path
 def modulate(
     x: Tensor,
     scale: Tensor,
@@ -89,6 +92,7 @@ def modulate(
     return _present(_modulate(call, backend).y)
 
 
+@fast_path
 def gated_residual(
     residual: Tensor,
     branch: Tensor,
@@ -114,6 +118,7 @@ def gated_residual(
     return _present(_gated_residual(call, backend).updated)
 
 
+@fast_path
 def gated_residual_modulate(
     residual: Tensor,
     branch: Tensor,

@@ -81,19 +81,22 @@ def targets_per_row(call: Score | ScoreGrad) -> int:
     return call.targets.shape[-1] if call.targets.ndim == call.logits.ndim else 1
 
 
-def allocate_scores(call: Score) -> Scores:
-    if call.targets is None:
-        logprob = call.logits.new_empty(call.logits.shape, dtype=torch.float32)
-    else:
-        logprob = torch.empty_like(call.targets, dtype=torch.float32)
+def result_shapes(call: Score) -> list[torch.Size]:
+    """Those of the log-probs, and of any statistics. All are float32."""
+    logprob = call.logits.shape if call.targets is None else call.targets.shape
+    return [logprob, *[call.logits.shape[:-1]] * (3 if call.with_stats else 0)]
+
+
+def allocate_scores(call: Score, *given: Tensor) -> Scores:
+    logprob, *stats = (
+        given[at].view(shape) if given else call.logits.new_empty(shape, dtype=torch.float32)
+        for at, shape in enumerate(result_shapes(call))
+    )
     state = None
     if call.keep_state:
         # `Size.numel()` and `len()` would make a compiler specialise on the number of rows.
         state = logprob.new_empty((math.prod(call.logits.shape[:-1]), STATE_WIDTH))
-    if not call.with_stats:
-        return Scores(logprob, None, None, None, state)
-    rows = call.logits.shape[:-1]
-    entropy, logsumexp, sum_p_squared = (logprob.new_empty(rows) for _ in range(3))
+    entropy, logsumexp, sum_p_squared = stats or (None, None, None)
     return Scores(logprob, entropy, logsumexp, sum_p_squared, state)
 
 

@@ -1,5 +1,6 @@
 """Checks the public functions' arguments, and brings them into the form that backends take."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
 from samebits.core.library import tracing
 from samebits.core.numerics import f32
+from samebits.core.outputs import check_out
 from samebits.logprob import message
-from samebits.logprob.calls import Score
+from samebits.logprob.calls import Score, result_shapes
 from samebits.logprob.contract import MAX_SCALE, MAX_VOCABULARY, MIN_SCALE
+from samebits.logprob.stats import TokenStats
 
 
 def checked_call(
@@ -82,6 +85,20 @@ def checked_targets(targets: Any, logits: Tensor) -> Tensor:
             f"the input's rows; got {shape}"
         )
     return (targets if targets.itemsize >= 4 else targets.int()).contiguous()
+
+
+def checked_out(out: Any, call: Score) -> tuple[Tensor, ...]:
+    """The tensors of `out=`, which is a `TokenStats` where the call has statistics."""
+    if out is None:
+        return ()
+    given = {"out": out}
+    if call.with_stats:
+        if not isinstance(out, TokenStats):
+            raise TypeError(f"out must be a TokenStats, got {type(out).__name__}")
+        given = {f"out.{field.name}": getattr(out, field.name) for field in fields(out)}
+    for (name, tensor), shape in zip(given.items(), result_shapes(call), strict=True):
+        check_out(tensor, shape, torch.float32, call.logits.device, name)
+    return tuple(given.values())
 
 
 def check_values(call: Score) -> None:

@@ -4,16 +4,18 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from samebits.core.fast_path import fast_path
 from samebits.core.op import Op
 from samebits.logprob import inplace, steps
 from samebits.logprob.calls import Score, Scores
-from samebits.logprob.checks import check_logits, checked_call, checked_targets
+from samebits.logprob.checks import check_logits, checked_call, checked_out, checked_targets
 from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@fast_path
 def selected_logprob(
     logits: Tensor,
     targets: Tensor,
@@ -28,6 +30,7 @@ def selected_logprob(
     validate: bool = False,
     inplace_backward: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The float32 log-probabilities of `targets` under `softmax(logits / temperature)`.
 
@@ -45,6 +48,7 @@ def selected_logprob(
         validate: on a GPU, wait and raise for a bad target or temperature; else its row is NaN.
         inplace_backward: let backward write the gradient over `logits`.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result. Such a call has no gradient.
     """
     check_logits(logits, group is not None)
     call = checked_call(
@@ -60,9 +64,10 @@ def selected_logprob(
         validate=validate,
         inplace_backward=inplace_backward,
     )
-    return _run(steps.selected_logprob, call, group, backend).logprob
+    return _run(steps.selected_logprob, call, group, backend, out).logprob
 
 
+@fast_path
 def token_stats(
     logits: Tensor,
     targets: Tensor,
@@ -77,6 +82,7 @@ def token_stats(
     validate: bool = False,
     inplace_backward: bool = False,
     backend: str | None = None,
+    out: TokenStats | None = None,
 ) -> TokenStats:
     """`selected_logprob`, with each row's entropy, log-sum-exp and sum of p^2 from the same pass.
 
@@ -97,9 +103,10 @@ def token_stats(
         inplace_backward=inplace_backward,
         with_stats=True,
     )
-    return stats_of(_run(steps.token_stats, call, group, backend))
+    return stats_of(_run(steps.token_stats, call, group, backend, out))
 
 
+@fast_path
 def log_softmax(
     logits: Tensor,
     *,
@@ -110,6 +117,7 @@ def log_softmax(
     validate: bool = False,
     inplace_backward: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Whole rows of what `selected_logprob` returns, bit for bit. Padding columns are `-inf`."""
     check_logits(logits)
@@ -127,23 +135,32 @@ def log_softmax(
         raise TypeError(
             "logits must be a plain tensor, got a DTensor: log_softmax needs whole rows"
         )
-    return _run(steps.log_softmax, call, None, backend).logprob
+    return _run(steps.log_softmax, call, None, backend, out).logprob
 
 
 def _run(
-    op: Op[Score, Scores], call: Score, group: "ProcessGroup | None", backend: str | None
+    op: Op[Score, Scores],
+    call: Score,
+    group: "ProcessGroup | None",
+    backend: str | None,
+    out: Tensor | TokenStats | None,
 ) -> Scores:
+    given = checked_out(out, call)
     # Imported late, since DTensor takes long and some builds of torch lack torch.distributed.
     if hasattr(call.logits, "device_mesh"):
         from samebits.logprob.shards.dtensor import score_dtensor
 
+        if given:
+            raise TypeError(
+                "out can't be given with DTensor logits: pass their to_local() and group="
+            )
         return score_dtensor(op, call, group, backend)
     if group is not None:
         from samebits.logprob.shards.group import score_in_group
 
-        scores = score_in_group(call, group, backend)
+        scores = score_in_group(call, group, backend, given)
     else:
-        scores = op(call, backend)
+        scores = op(call, backend, given)
     if call.inplace_backward:
         inplace.run_last(scores.logprob, call.logits)
     return scores

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits.core.arguments import FLOATS, check_choice, check_number, check_tensor
+from samebits.core.fast_path import fast_path
 from samebits.core.layout import contiguous
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.sigma_h3 import calls, checks
@@ -20,6 +21,7 @@ class SdeStep(NamedTuple):
     std: Tensor  # float32 `[B]`
 
 
+@fast_path
 def step(
     schedule: SigmaSchedule,
     index: int | Tensor,
@@ -61,6 +63,7 @@ def step(
     return _step(call, backend).result
 
 
+@fast_path
 def scale_noise(
     sample: Tensor,
     timestep: float | Tensor,
@@ -87,6 +90,7 @@ def scale_noise(
     return _scale_noise(call, backend).result
 
 
+@fast_path
 def sde_step(
     schedule: SigmaSchedule,
     index: int | Tensor,

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.core.layout import contiguous_like
+
 
 class Activate(NamedTuple):
     gate: Tensor  # holds up as well if `packed`
@@ -52,25 +54,23 @@ def is_variant(call: Activate | ActivateGrad) -> bool:
     return call.alpha != 1.0 or call.up_offset != 0.0 or call.limit != math.inf
 
 
-def allocate_activation(call: Activate) -> Activation:
-    gate = call.gate
+def result_layout(call: Activate) -> tuple[tuple[int, ...], torch.dtype]:
+    """Its shape and dtype."""
+    shape = tuple(call.gate.shape)
     if call.packed:
-        *rows, width = gate.shape
-        dtype = torch.float32 if call.float32_result else None
-        return Activation(gate.new_empty((*rows, width // 2), dtype=dtype))
-    if call.float32_result:
-        return Activation(gate.new_empty(gate.shape, dtype=torch.float32))
-    return Activation(_contiguous_like(gate))
+        shape = (*shape[:-1], shape[-1] // 2)
+    return shape, torch.float32 if call.float32_result else call.gate.dtype
+
+
+def allocate_activation(call: Activate, *given: Tensor) -> Activation:
+    if given:
+        return Activation(*given)
+    shape, dtype = result_layout(call)
+    return Activation(call.gate.new_empty(shape, dtype=dtype))
 
 
 def allocate_grads(call: ActivateGrad) -> Grads:
     return Grads(
-        _contiguous_like(call.gate) if call.wants_gate else None,
-        _contiguous_like(call.gate) if call.wants_up else None,
+        contiguous_like(call.gate) if call.wants_gate else None,
+        contiguous_like(call.gate) if call.wants_up else None,
     )
-
-
-def _contiguous_like(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():  # spares a small call the parsing of a keyword
-        return torch.empty_like(tensor)
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

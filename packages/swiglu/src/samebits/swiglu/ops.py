@@ -6,30 +6,42 @@ import torch
 from torch import Tensor
 
 from samebits.core.arguments import FLOATS, check_tensor
+from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
+from samebits.core.outputs import check_out
 from samebits.swiglu.calls import (
     Activate,
     ActivateGrad,
     Activation,
     allocate_activation,
     allocate_grads,
+    result_layout,
 )
 from samebits.swiglu.checks import check_packed, check_pair, checked_options, wants_float32
 from samebits.swiglu.contract import SWIGLU
 
 
-def silu(x: Tensor, *, out_dtype: torch.dtype | None = None, backend: str | None = None) -> Tensor:
+@fast_path
+def silu(
+    x: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """`x * sigmoid(x)`, computed in float32.
 
     Args:
         x: any shape, in float32, bfloat16 or float16.
         out_dtype: `torch.float32` gives the unrounded result. None keeps the input's dtype.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result. Such a call has no gradient.
     """
     check_tensor("x", x, FLOATS)
-    return _run(_silu, Activate(x, None, False, False, wants_float32(out_dtype, x)), backend)
+    return _run(_silu, Activate(x, None, False, False, wants_float32(out_dtype, x)), backend, out)
 
 
+@fast_path
 def swiglu(
     gate: Tensor,
     up: Tensor,
@@ -41,6 +53,7 @@ def swiglu(
     limit: float | None = None,
     limit_after_silu: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`silu(gate) * up`, or in full `gate * sigmoid(alpha * gate) * (up + up_offset)`.
 
@@ -54,12 +67,14 @@ def swiglu(
         limit: clamps gate from above, and up from both sides.
         limit_after_silu: clamp the activated gate in place of the gate.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result. Such a call has no gradient.
     """
     check_pair(gate, up)
     options = checked_options(gate, out_dtype, rounding, alpha, up_offset, limit, limit_after_silu)
-    return _run(_swiglu, Activate(gate, up, False, False, *options), backend)
+    return _run(_swiglu, Activate(gate, up, False, False, *options), backend, out)
 
 
+@fast_path
 def packed_swiglu(
     gate_up: Tensor,
     *,
@@ -71,6 +86,7 @@ def packed_swiglu(
     limit: float | None = None,
     limit_after_silu: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`swiglu` of one `[..., 2D]` tensor, read in place. The result is `[..., D]`.
 
@@ -82,16 +98,25 @@ def packed_swiglu(
     options = checked_options(
         gate_up, out_dtype, rounding, alpha, up_offset, limit, limit_after_silu
     )
-    return _run(_packed_swiglu, Activate(gate_up, None, True, bool(interleaved), *options), backend)
+    return _run(
+        _packed_swiglu, Activate(gate_up, None, True, bool(interleaved), *options), backend, out
+    )
 
 
-def _run(op: Op[Activate, Activation], call: Activate, backend: str | None) -> Tensor:
+def _run(
+    op: Op[Activate, Activation], call: Activate, backend: str | None, out: Tensor | None
+) -> Tensor:
     # Told by an attribute, since importing DTensor takes long and some builds of torch lack it.
     if hasattr(call.gate, "device_mesh") or hasattr(call.up, "device_mesh"):
         from samebits.swiglu.sharded import run_on_shards
 
+        if out is not None:
+            raise TypeError("out can't be given with DTensor inputs: pass their to_local()")
         return run_on_shards(op, call, backend)
-    return op(call, backend).result
+    if out is None:
+        return op(call, backend).result
+    check_out(out, *result_layout(call), call.gate.device)
+    return op(call, backend, (out,)).result
 
 
 def _input_gradients(backward: Backward[Activate, Activation]) -> dict[str, Tensor | None]:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from samebits.core import op, use_backend
+from samebits.core import fast_path, op, use_backend
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -64,6 +64,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_plans() -> None:
+    """Else the fast path would pass over what a test has mocked."""
+    fast_path.forget()
 
 
 @pytest.fixture

@@ -4,15 +4,19 @@ The backend is the one that `use_backend` names.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch import config as functorch_config
 
-from samebits.core.settings import requested_backend, trace
+from samebits.core import fast_path
+from samebits.core.op import Op
+from samebits.core.settings import requested_backend, trace, use_backend
 from samebits.core.suite import Case, Inputs, Results, tensors_of, upstream_gradients
 from samebits.core.testing.bits import assert_same_bits
 
@@ -123,10 +127,9 @@ def inference_mode_changes_nothing(case: Case, device: torch.device) -> None:
 
 def compiling_changes_nothing(case: Case, device: torch.device) -> None:
     """The second batch size makes the compiler trace with symbolic shapes."""
-    torch.compiler.reset()
     # Inductor takes long on a CPU, and has nothing to generate here; the GPU suite uses it.
     compiler = "aot_eager" if device.type == "cpu" else "inductor"
-    compiled = torch.compile(_Module(case), fullgraph=True, backend=compiler)
+    compiled = _compiled(case, backend=compiler)
     inputs = case.inputs_on(device)
     doubled = _mapped({name: inputs[name] for name in case.batched}, lambda x: torch.cat([x, x]))
     with functorch_config.patch(donated_buffer=False):  # cases retain their graph
@@ -134,10 +137,37 @@ def compiling_changes_nothing(case: Case, device: torch.device) -> None:
             assert_same_bits(case.evaluate(batch, compiled), case.evaluate(batch))
 
 
-def exporting_changes_nothing(case: Case, device: torch.device) -> None:
+def a_dozen_sizes_compile_at_most_twice(case: Case, device: torch.device) -> None:
     inputs = case.inputs_on(device)
-    exported = torch.export.export(_Module(case), (), inputs).module()
-    assert_same_bits(case.evaluate(inputs, exported), case.evaluate(inputs))
+    sizes = range(13, 1, -1)  # a first size that equals another dimension would be tied to it
+    _assert_compiles_at_most_twice(case, [_repeated(case, inputs, rows) for rows in sizes])
+
+
+def a_dozen_values_compile_at_most_twice(case: Case, device: torch.device, **first: float) -> None:
+    """`first` gives the float options, which then shrink a little at each call."""
+    inputs = case.inputs_on(device)
+    options = [{name: x * (1 - at / 32) for name, x in first.items()} for at in range(12)]
+    _assert_compiles_at_most_twice(case, [inputs | each for each in options])
+
+
+def _assert_compiles_at_most_twice(case: Case, calls: Sequence[Inputs]) -> None:
+    """And that the last call, which shouldn't have been traced, has the eager bits."""
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = _compiled(case, dynamic=True, backend=counter)
+    with functorch_config.patch(donated_buffer=False):
+        results = [case.evaluate(inputs, compiled) for inputs in calls]
+    assert counter.frame_count <= 2, counter.frame_count
+    assert_same_bits(results[-1], case.evaluate(calls[-1]))
+
+
+def exporting_changes_nothing(case: Case, device: torch.device) -> None:
+    """With any number of rows."""
+    inputs = _repeated(case, case.inputs_on(device), 5)
+    rows = {0: torch.export.Dim.DYNAMIC}
+    shapes = {name: rows if name in case.batched else None for name in inputs}
+    exported = torch.export.export(_Module(case), (inputs,), dynamic_shapes=(shapes,)).module()
+    for batch in (inputs, _repeated(case, inputs, 3)):
+        assert_same_bits(case.evaluate(batch, lambda **x: exported(x)), case.evaluate(batch))
 
 
 def a_side_stream_is_respected(case: Case, device: torch.device) -> None:
@@ -175,6 +205,67 @@ def a_cuda_graph_replays_the_bits(case: Case, device: torch.device) -> None:
         assert_same_bits(results, expected)
 
 
+def the_fast_path_has_the_bits(case: Case, device: torch.device) -> None:
+    """A plan that was recorded on zeros must read the later call's tensors."""
+    inputs = case.inputs_on(device)
+    with torch.no_grad():
+        expected = tensors_of(case.run(**inputs))
+        fast_path.forget()
+        for _ in range(2):
+            case.run(**_mapped(inputs, torch.zeros_like))
+        results = [tensors_of(case.run(**inputs)) for _ in range(2)]
+    assert_same_bits(results, [expected, expected])
+
+
+def a_third_call_skips_the_checks(case: Case, device: torch.device) -> None:
+    """For a case that needs no copy, on CUDA."""
+    with torch.no_grad(), use_backend("cuda"):
+        expected = [case.run(**case.inputs_on(device)) for _ in range(2)]
+        with mock.patch.object(Op, "__call__", side_effect=AssertionError("the full path ran")):
+            assert_same_bits(case.run(**case.inputs_on(device)), expected[0])
+
+
+def out_receives_the_result(case: Case, device: torch.device) -> None:
+    """For a function that takes `out=`. Each call is made thrice, to reach the fast path."""
+    inputs = case.inputs_on(device)
+    with torch.no_grad():
+        expected = tensors_of(case.run(**inputs))[0]
+        for view in (torch.clone, _at_odd_offset, _with_gaps, _transposed) * 3:
+            out = view(_poisoned(expected, *expected.shape))
+            version = out._version
+            assert tensors_of(case.run(**inputs, out=out))[0] is out
+            assert_same_bits(out, expected, label=view.__name__)
+            assert out._version > version
+        out = _poisoned(expected, *expected.shape)
+        _compiled(case, backend="aot_eager")(**inputs, out=out)
+        assert_same_bits(out, expected, label="compiled")
+
+
+def a_bad_out_is_named(case: Case, device: torch.device) -> None:
+    inputs = case.inputs_on(device)
+    out = tensors_of(case.run(**inputs))[0].detach()
+    _assert_raises(ValueError, "out= has no gradient", case.run, **inputs, out=out)
+    name, first = next(iter(inputs.items()))
+    memory = first.new_zeros(first.nbytes + out.nbytes, dtype=torch.uint8)
+    inputs[name] = memory[: first.nbytes].view(first.dtype).view(first.shape).copy_(first.detach())
+    overlapping = memory[: out.nbytes].view(out.dtype).view(out.shape)
+    with torch.inference_mode():
+        inference_only = out.clone()
+    with torch.no_grad():
+        for _ in range(3):  # the fast path must refuse them too
+            case.run(**inputs, out=out)
+        for kind, text, bad in (
+            (ValueError, "out must have the result's shape", out[None]),
+            (TypeError, "out must have dtype", out.double()),
+            (ValueError, "out must be on", out.to("meta")),
+            (ValueError, "out overlaps itself", out[:1].expand_as(out)),
+            (ValueError, "out overlaps the memory", overlapping),
+            (ValueError, "inference_mode", inference_only),
+        ):
+            _assert_raises(kind, text, case.run, **inputs, out=bad)
+    assert_same_bits(inputs[name], first.detach())
+
+
 # These need a case with batched and differentiable inputs.
 ON_ANY_DEVICE = (
     views_match_their_copies,
@@ -189,8 +280,18 @@ ON_ANY_DEVICE = (
     default_device_and_dtype_change_nothing,
     inference_mode_changes_nothing,
 )
-UNDER_COMPILERS = (compiling_changes_nothing, exporting_changes_nothing)
-ON_A_GPU = (a_side_stream_is_respected, a_new_thread_works, a_cuda_graph_replays_the_bits)
+UNDER_COMPILERS = (
+    compiling_changes_nothing,
+    a_dozen_sizes_compile_at_most_twice,
+    exporting_changes_nothing,
+)
+ON_A_GPU = (
+    a_side_stream_is_respected,
+    a_new_thread_works,
+    a_cuda_graph_replays_the_bits,
+    the_fast_path_has_the_bits,
+)
+WITH_OUT = (out_receives_the_result, a_bad_out_is_named)
 
 
 class _Module(torch.nn.Module):
@@ -198,11 +299,17 @@ class _Module(torch.nn.Module):
         super().__init__()
         self.run = case.run
 
-    def forward(self, **inputs: Any) -> Any:
+    def forward(self, inputs: Inputs) -> Any:
         result = self.run(**inputs)
         if isinstance(result, (Tensor, tuple)):  # torch 2.9 can't trace a union
             return result
         return tuple(getattr(result, field.name) for field in dataclasses.fields(result))
+
+
+def _compiled(case: Case, **options: Any) -> Callable[..., Any]:
+    torch.compiler.reset()
+    module = torch.compile(_Module(case), fullgraph=True, **options)
+    return lambda **inputs: module(inputs)
 
 
 def _mapped(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
@@ -210,6 +317,11 @@ def _mapped(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
         name: change(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
         for name, x in inputs.items()
     }
+
+
+def _repeated(case: Case, inputs: Inputs, rows: int) -> Inputs:
+    batched = {name: inputs[name] for name in case.batched}
+    return inputs | _mapped(batched, lambda x: x[[at % len(x) for at in range(rows)]])
 
 
 def _copy_into(targets: Inputs, sources: Inputs) -> None:

@@ -1,6 +1,6 @@
 """The tests that every operator has, as a pytest class: `TestPromises = promise_tests(...)`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import pytest
@@ -14,11 +14,21 @@ Promise = Callable[[Case, torch.device], None]
 
 
 def promise_tests(
-    suite: Suite, *samples: str, without: Collection[Promise] = (), sanitize: bool = True
+    suite: Suite,
+    *samples: str,
+    without: Collection[Promise] = (),
+    sanitize: bool = True,
+    fast: Collection[str] = (),
+    with_out: Collection[str] = (),
+    floats: Mapping[str, Mapping[str, float]] | None = None,
 ) -> type:
     """Every case as `samebits check` runs it, and the shared hard cases on the named samples.
 
-    `sanitize` also gives the cases to compute-sanitizer, under which a long oracle would crawl.
+    Args:
+        sanitize: also give the cases to compute-sanitizer, under which a long oracle would crawl.
+        fast: cases that the fast path must serve.
+        with_out: cases whose function takes `out=`.
+        floats: for some cases, values of the float options that torch.compile mustn't fix.
     """
 
     def each(name: str, values: Any, *marks: Any) -> Any:
@@ -53,5 +63,30 @@ def promise_tests(
             self, promise: Promise, case: Case, backend: str, device: torch.device
         ) -> None:
             promise(case, device)
+
+        if fast:
+
+            @pytest.mark.gpu
+            @pytest.mark.sanitize
+            @each("case", map(suite.case, fast))
+            def test_the_fast_path(self, case: Case, device: torch.device) -> None:
+                promises.a_third_call_skips_the_checks(case, device)
+
+        if with_out:
+
+            @each("case", map(suite.case, with_out))
+            @each("promise", promises.WITH_OUT)
+            def test_out(
+                self, promise: Promise, case: Case, backend: str, device: torch.device
+            ) -> None:
+                promise(case, device)
+
+        if floats:
+
+            @pytest.mark.parametrize(("name", "options"), floats.items(), ids=list(floats))
+            def test_float_options(
+                self, name: str, options: Mapping[str, float], device: torch.device
+            ) -> None:
+                promises.a_dozen_values_compile_at_most_twice(suite.case(name), device, **options)
 
     return Tests

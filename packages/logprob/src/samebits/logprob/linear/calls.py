@@ -112,17 +112,19 @@ def as_score(call: Head) -> Score:
     )
 
 
-def allocate_logits(call: Project) -> Logits:
+def allocate_logits(call: Project, *given: Tensor) -> Logits:
     shape = (call.hidden.shape[0], call.weight.shape[0])
-    return Logits(call.hidden.new_empty(shape, dtype=torch.float32))
+    return Logits(
+        given[0].view(shape) if given else call.hidden.new_empty(shape, dtype=torch.float32)
+    )
 
 
 def allocate_message(call: Head) -> Message:
     return calls.allocate_message(as_score(call))
 
 
-def allocate_scores(call: Head) -> Scores:
-    return calls.allocate_scores(as_score(call))
+def allocate_scores(call: Head, *given: Tensor) -> Scores:
+    return calls.allocate_scores(as_score(call), *given)
 
 
 def allocate_project_grads(call: ProjectGrad) -> Grads:

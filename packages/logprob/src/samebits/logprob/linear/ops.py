@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
+from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
+from samebits.core.outputs import check_out
 from samebits.logprob.calls import Scores, shard_span
-from samebits.logprob.checks import checked_call, checked_targets
+from samebits.logprob.checks import checked_call, checked_out, checked_targets
 from samebits.logprob.linear import calls
 from samebits.logprob.linear.calls import (
     LINEAR,
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+@fast_path
 def project(
     hidden: Tensor,
     weight: Tensor,
@@ -32,15 +36,21 @@ def project(
     *,
     logit_scale: float = 1.0,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The float32 logits `(hidden @ weight.T + bias) * logit_scale`, the same in every batch.
 
     `selected_logprob` of them equals `linear_logprob` on the same backend, bit for bit.
     """
     call = checked_projection(hidden, weight, bias, logit_scale, may_be_empty=True)
-    return _project(call, backend).logits.view(*hidden.shape[:-1], weight.shape[0])
+    shape = (*hidden.shape[:-1], weight.shape[0])
+    if out is None:
+        return _project(call, backend).logits.view(shape)
+    check_out(out, shape, torch.float32, hidden.device)
+    return _project(call, backend, (out,)).logits
 
 
+@fast_path
 def linear_logprob(
     hidden: Tensor,
     weight: Tensor,
@@ -58,6 +68,7 @@ def linear_logprob(
     vocab_offset: int | None = None,
     validate: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`selected_logprob(project(hidden, weight, bias), targets)`, without the `[N, V]` logits.
 
@@ -81,6 +92,7 @@ def linear_logprob(
         allowed,
         group,
         backend,
+        out,
         temperature=temperature,
         ignore_index=ignore_index,
         softcap=softcap,
@@ -92,6 +104,7 @@ def linear_logprob(
     return scores.logprob
 
 
+@fast_path
 def linear_token_stats(
     hidden: Tensor,
     weight: Tensor,
@@ -109,6 +122,7 @@ def linear_token_stats(
     vocab_offset: int | None = None,
     validate: bool = False,
     backend: str | None = None,
+    out: TokenStats | None = None,
 ) -> TokenStats:
     """`linear_logprob`, with each row's entropy, log-sum-exp and sum of p^2 from the same pass."""
     scores = _score(
@@ -120,6 +134,7 @@ def linear_token_stats(
         allowed,
         group,
         backend,
+        out,
         temperature=temperature,
         ignore_index=ignore_index,
         softcap=softcap,
@@ -141,6 +156,7 @@ def _score(
     allowed: Tensor | None,
     group: "ProcessGroup | None",
     backend: str | None,
+    out: Tensor | TokenStats | None,
     **options: Any,
 ) -> Scores:
     sharded = group is not None
@@ -149,7 +165,7 @@ def _score(
     targets = checked_targets(targets, logits)
     score = checked_call(logits, targets, sharded=sharded, inplace_backward=False, **options)
     allowed = None if allowed is None else checked_allowed(allowed, hidden)
-    offset = score.vocab_offset
+    given, offset = checked_out(out, score), score.vocab_offset
     if group is not None:
         from samebits.logprob.shards import exchange  # some builds lack torch.distributed
 
@@ -182,7 +198,9 @@ def _score(
     messages = _summarize(detached, backend).message[None]
     if group is not None:
         messages = exchange.gathered(messages, group)
-    scores = _merge(call._replace(messages=messages), backend)
+    scores = _merge(call._replace(messages=messages), backend, given)
+    if given:
+        return scores
     entropy, logsumexp, sum_p_squared = (
         None if values is None else values.view(hidden.shape[:-1]) for values in scores[1:4]
     )
