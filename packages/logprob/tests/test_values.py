@@ -39,6 +39,29 @@ def test_error_of_whole_rows_with_a_wide_range(temperature, ordinary, device):
     assert (error <= torch.where(exact >= -ordinary, 4e-6, 3e-7 * -exact)).all()
 
 
+def nearly_certain_rows(miss):
+    """Token 0 has probability 1 - miss. The rest lies in other groups, in token 0's group, on one
+    neighbour, on six that each meet token 0 in an addition of their own, or everywhere."""
+    rivals = [range(32, 100), range(1, 32), [1], [1, 2, 4, 8, 16, 24], range(1, 100)]
+    logits = torch.full((len(rivals), 100), -math.inf, dtype=torch.float64)
+    for row, columns in zip(logits, rivals, strict=True):
+        row[list(columns)] = math.log(miss / (1 - miss) / len(columns))
+    logits[:, 0] = 0.0
+    return logits.float()
+
+
+@pytest.mark.parametrize("miss", [1e-8, 3.5e-7, 1e-6, 4e-5, 1e-3])
+def test_error_of_a_nearly_certain_token(miss, backend, device):
+    rows = nearly_certain_rows(miss)
+    logits = torch.cat([rows, rows + 17.3]).to(device).requires_grad_()
+    logprob = selected_logprob(logits, torch.zeros(len(logits), dtype=torch.int64, device=device))
+    grad = gradient(logits, logprob)
+    others = logits.detach().double().softmax(1)[:, 1:]
+    assert (logprob - torch.log1p(-others.sum(1))).abs().max() <= 4e-7
+    assert (grad[:, 0] - others.sum(1)).abs().max() <= 4e-7
+    assert ((grad[:, 1:] + others).abs() <= 1e-5 * others).all()
+
+
 def test_error_of_soft_capping(device):
     logits = torch.linspace(-400, 400, 40001, device=device)[None]
     exact = oracle.log_softmax(logits.double(), softcap=30.0)
