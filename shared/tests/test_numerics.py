@@ -85,6 +85,11 @@ def test_tree_sum_adds_upper_halves_to_lower_ones():
     assert reference.tree_sum(torch.tensor([1e8, -1e8, 1.0])).item() == 0
 
 
+def test_pairwise_sum_adds_neighbours():
+    assert reference.pairwise_sum(torch.tensor([1e8, 1.0, -1e8])).item() == 0
+    assert reference.pairwise_sum(torch.tensor([1e8, -1e8, 1.0])).item() == 1
+
+
 @pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "sqrt"])
 def test_the_reference_does_not_depend_on_device_or_position(function, device):
     x, run = samples(function), getattr(reference, function)
@@ -104,15 +109,19 @@ def apply(source, target, FUNCTION: tl.constexpr):
         y = twin.log(x)
     elif FUNCTION == "sqrt":
         y = twin.sqrt(x)
+    elif FUNCTION == "pairwise_sum":
+        y, at = twin.pairwise_sum(tl.trans(tl.reshape(x, (4, 1024)))), tl.arange(0, 4)[None, :]
     else:
         y, at = twin.tree_sum(tl.reshape(x, (4, 1024))), tl.arange(0, 4)
     tl.store(target + at, y)
 
 
-@pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "sqrt", "tree_sum"])
+@pytest.mark.parametrize(
+    "function", ["exp2", "exp2_bounded", "log", "sqrt", "tree_sum", "pairwise_sum"]
+)
 def test_triton_has_the_references_bits(function, device):
     rows = torch.cat([normal((3, 1024), 7), torch.full((1, 1024), -0.0)])
-    x = rows if function == "tree_sum" else samples(function)
+    x = rows if function.endswith("_sum") else samples(function)
     expected = getattr(reference, function)(x)
     result = torch.empty_like(expected, device=device)
     apply((1,), source=x.to(device), target=result, FUNCTION=function)

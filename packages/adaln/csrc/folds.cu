@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 224;  // with a warp to add, a multiple of the four schedulers
 constexpr int kShortThreads = 128;
 constexpr int kInFlight = 4;                            // tokens a thread
-constexpr int kAcross = kWarp / kVector;                // threads across a strip of columns
+constexpr int kAcross = kWarp / kRowVector;             // threads across a strip of columns
 constexpr int kChunk = kInFlight * kThreads / kAcross;  // terms between two barriers
 using Chunk = float[kChunk][kWarp];
 using Banks = float[kInFlight];
@@ -98,7 +98,7 @@ struct Run {
   __device__ __forceinline__ void fetch(int first, int step, Banks& banks, Use&& use) const {
     bool chosen[kInFlight];
     TokenState state[kInFlight];
-    Vector<Aligned> raw_grad[kInFlight], raw_input[kInFlight];
+    RowVector<Aligned> raw_grad[kInFlight], raw_input[kInFlight];
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
       const int at = first + j * step;
@@ -111,17 +111,17 @@ struct Run {
     load_banks(first + kInFlight * step, step, banks);
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
-      Floats terms = {}, other, operand;
-      if (chosen[j]) raw_grad[j].decode(grad.first.dtype, terms);
+      Float8 terms = {}, other, operand;
+      if (chosen[j]) raw_grad[j].to_floats(grad.first.dtype, terms);
       if (chosen[j] && input.first.data) {
-        raw_input[j].decode(input.first.dtype, other);
+        raw_input[j].to_floats(input.first.dtype, other);
         if (table != kGate) normalise(other, state[j]);
         if (factor.first.data) {
-          load<Aligned>(factor[first + j * step], column, width, operand);
-          if (table == kWeight) each([&](int i) { terms[i] *= operand[i] + 1.0f; });
-          if (table == kScale) each([&](int i) { other[i] *= operand[i]; });
+          load_floats<Aligned>(factor[first + j * step], column, width, operand);
+          if (table == kWeight) each_column([&](int i) { terms[i] *= operand[i] + 1.0f; });
+          if (table == kScale) each_column([&](int i) { other[i] *= operand[i]; });
         }
-        each([&](int i) { terms[i] *= other[i]; });
+        each_column([&](int i) { terms[i] *= other[i]; });
       }
       use(j, terms);
     }
@@ -134,21 +134,21 @@ __global__ void __launch_bounds__(kShortThreads, 1)
     short_folds_kernel(const __grid_constant__ Backward call, Tiling tiling,
                        const __grid_constant__ Partials partials, TableList list, int spans) {
   const int number = list.block() / spans, width = call.shape.width, table = list.table();
-  const int column = (list.block() % spans * blockDim.x + threadIdx.x) * kVector;
+  const int column = (list.block() % spans * blockDim.x + threadIdx.x) * kRowVector;
   if (column >= width) return;
   const Fold fold(tiling, number);
-  Floats sums = {};
+  Float8 sums = {};
   for (int done = 0; done < fold.count;) {
     const Run<Aligned, Narrow> run(call, fold, done, table, column);
     Banks banks;
     run.load_banks(0, 1, banks);
     for (int first = 0; first < run.count; first += kInFlight) {
       run.fetch(first, 1, banks,
-                [&](int, const Floats& term) { each([&](int i) { sums[i] += term[i]; }); });
+                [&](int, const Float8& term) { each_column([&](int i) { sums[i] += term[i]; }); });
     }
     done += run.count;
   }
-  store<Aligned>(partial_row(partials, table, number, width), column, width, sums);
+  store_floats<Aligned>(partial_row(partials, table, number, width), column, width, sums);
 }
 
 // Grid: folds x strips x tables. The last warp adds one chunk while the others fetch the next.
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads + kWarp, Narrow ? 2 : 1)
   Chunk* chunks = reinterpret_cast<Chunk*>(shared);
   constexpr int kStep = kChunk / kInFlight;
   const int number = list.block() / strips, strip = list.block() % strips * kWarp;
-  const int across = threadIdx.x % kAcross * kVector, down = threadIdx.x / kAcross;
+  const int across = threadIdx.x % kAcross * kRowVector, down = threadIdx.x / kAcross;
   const int table = list.table();
   const bool fetches = threadIdx.x < kThreads;
   const Fold fold(tiling, number);
@@ -174,9 +174,9 @@ __global__ void __launch_bounds__(kThreads + kWarp, Narrow ? 2 : 1)
       bool has_terms = false;
       if (fetches) {
         for (const float bank : banks) has_terms |= bank == run.bank;
-        run.fetch(first + down, kStep, banks, [&](int j, const Floats& term) {
+        run.fetch(first + down, kStep, banks, [&](int j, const Float8& term) {
           const Row row{reinterpret_cast<char*>(chunk[down + j * kStep]), Dtype::kFloat32};
-          store<true>(row, across, kWarp, term);
+          store_floats<true>(row, across, kWarp, term);
         });
       }
       if (__syncthreads_or(has_terms) && !fetches) sum = add_chunk(sum, chunk);
@@ -244,7 +244,7 @@ void fold_tokens(const Backward& call, const Tiling& tiling, const Partials& par
   const int64_t folds = fold_count(tiling) * list.count;
   const auto run = [&](auto long_kernel, auto short_kernel) {
     const bool is_long = tiling.tile > kChunk;
-    const int pieces = ceil_div(call.shape.width, is_long ? kWarp : kShortThreads * kVector);
+    const int pieces = ceil_div(call.shape.width, is_long ? kWarp : kShortThreads * kRowVector);
     const Grid grid = is_long ? Grid{folds * pieces, kThreads + kWarp, 2 * sizeof(Chunk)}
                               : Grid{folds * pieces, kShortThreads};
     launch(is_long ? long_kernel : short_kernel, grid, stream, call, tiling, partials, list,

@@ -1,6 +1,6 @@
 // Forward holds a token's row in registers, so it reads and writes each element once.
 #include "samebits/launch.cuh"
-#include "sums.cuh"
+#include "tokens.cuh"
 
 namespace samebits::adaln {
 namespace {
@@ -29,82 +29,31 @@ __device__ __forceinline__ int bank_of(const Index& index, int token, int banks)
   return bank >= 0 && bank < banks ? bank : -1;
 }
 
-// One thread's share of a row. It stays in its stored type, so that more blocks fit a processor.
-template <bool Aligned, int Slots>
-struct Share {
-  int width;
-  Dtype dtype;
-  Vector<Aligned> vectors[Slots];
-
-  __device__ static int column_of(int slot) { return (slot * blockDim.x + threadIdx.x) * kVector; }
-
-  // Calls `body(slot, column)` for the vectors that start inside the row.
-  template <typename Body>
-  __device__ __forceinline__ void each_vector(Body&& body) const {
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      if (column_of(slot) < width) body(slot, column_of(slot));
-    }
-  }
-
-  __device__ __forceinline__ void load(Row row) {
-    each_vector([&](int slot, int column) { vectors[slot].load(row, column, width); });
-  }
-
-  // The threads may cover more than the contract's padding. Where that has no +0, -0 adds nothing.
-  __device__ __forceinline__ float padding() const { return width & (width - 1) ? 0.0f : -0.0f; }
-
-  // The halving tree's levels that fall inside the thread, over `term(value)`. Vectors past the
-  // row's end are skipped, which can only leave -0 for +0: add `padding()` to the final sum.
-  template <typename Term>
-  __device__ __forceinline__ void first_levels(Floats& sums, Term&& term) const {
-    if (column_of(0) < width) return subtree<0, 1>(sums, term);
-    each([&](int i) { sums[i] = padding(); });
-  }
-
-  // Of slots First, First + Step and so on.
-  template <int First, int Step, typename Term>
-  __device__ __forceinline__ void subtree(Floats& sums, Term&& term) const {
-    if constexpr (First + Step >= Slots) {
-      vectors[First].decode(dtype, sums);
-      each([&](int i) {
-        sums[i] = Aligned || column_of(First) + i < width ? term(sums[i]) : padding();
-      });
-    } else {
-      subtree<First, 2 * Step>(sums, term);
-      if (column_of(First + Step) >= width) return;
-      Floats upper;
-      subtree<First + Step, 2 * Step>(upper, term);
-      each([&](int i) { sums[i] += upper[i]; });
-    }
-  }
-};
-
 template <bool Aligned>
-__device__ __forceinline__ void modulate(Floats& values, Row weight, Row scale, Row shift, Row y,
+__device__ __forceinline__ void modulate(Float8& values, Row weight, Row scale, Row shift, Row y,
                                          int column, int width, bool eager) {
-  Vector<Aligned> raw_scale, raw_shift;
+  RowVector<Aligned> raw_scale, raw_shift;
   raw_scale.load(scale, column, width);
   if (shift.data) raw_shift.load(shift, column, width);
-  Floats operand;
+  Float8 operand;
   if (weight.data) {
-    load<Aligned>(weight, column, width, operand);
-    each([&](int i) { values[i] *= operand[i]; });
+    load_floats<Aligned>(weight, column, width, operand);
+    each_column([&](int i) { values[i] *= operand[i]; });
   }
-  raw_scale.decode(scale.dtype, operand);
-  each([&](int i) { operand[i] += 1.0f; });
+  raw_scale.to_floats(scale.dtype, operand);
+  each_column([&](int i) { operand[i] += 1.0f; });
   if (eager) {
     round_to(y.dtype, values), round_to(y.dtype, operand);
-    each([&](int i) { values[i] *= operand[i]; });
+    each_column([&](int i) { values[i] *= operand[i]; });
     round_to(y.dtype, values);
   } else {
-    each([&](int i) { values[i] *= operand[i]; });
+    each_column([&](int i) { values[i] *= operand[i]; });
   }
   if (shift.data) {
-    raw_shift.decode(shift.dtype, operand);
-    each([&](int i) { values[i] += operand[i]; });
+    raw_shift.to_floats(shift.dtype, operand);
+    each_column([&](int i) { values[i] += operand[i]; });
   }
-  store<Aligned>(y, column, width, values);
+  store_floats<Aligned>(y, column, width, values);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -126,8 +75,8 @@ __global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
   const int token = blockIdx.x, width = call.shape.width;
   Place place = place_of(call.shape, token);
 
-  Share<Aligned, kSlots<T, Residual>> x{width, dtype_or<T>(call.x.dtype)};
-  Share<Aligned, kSlots<T, Residual>> branch{width, dtype_or<T>(call.branch.dtype)};
+  RowFragment<Aligned, kSlots<T, Residual>> x{width, dtype_or<T>(call.x.dtype)};
+  RowFragment<Aligned, kSlots<T, Residual>> branch{width, dtype_or<T>(call.branch.dtype)};
   x.load(row_of<T>(call.x, place));
   if (Residual) branch.load(row_of<T>(call.branch, place));
   const int bank = bank_of(call.index, token, call.shape.banks);
@@ -137,28 +86,28 @@ __global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
   if constexpr (Residual) {
     const Row gate = row_of<U>(tables.gate, place), updated = row_of<T>(call.updated, token);
     x.each_vector([&](int slot, int column) {
-      Floats product, values;
-      load<Aligned>(gate, column, width, product);
-      branch.vectors[slot].decode(branch.dtype, values);
-      each([&](int i) { product[i] *= values[i]; });
+      Float8 product, values;
+      load_floats<Aligned>(gate, column, width, product);
+      branch.vectors[slot].to_floats(branch.dtype, values);
+      each_column([&](int i) { product[i] *= values[i]; });
       if (call.eager) round_to(x.dtype, product);
-      x.vectors[slot].decode(x.dtype, values);
-      each([&](int i) { values[i] = bank < 0 ? CUDART_NAN_F : values[i] + product[i]; });
-      x.vectors[slot].encode(x.dtype, values);
+      x.vectors[slot].to_floats(x.dtype, values);
+      each_column([&](int i) { values[i] = bank < 0 ? CUDART_NAN_F : values[i] + product[i]; });
+      x.vectors[slot].from_floats(x.dtype, values);
       x.vectors[slot].store(updated, column, width);
     });
   }
 
   if (call.y.data) {
-    Floats values;
+    Float8 values;
     if (call.centred) {
-      x.first_levels(values, [](float value) { return value; });
-      state.mean = halving_sum(values, scratch, &result,
-                               [&](float sum) { return (sum + x.padding()) / width; });
+      x.partial_sums(values, [](float value) { return value; });
+      state.mean = row_tree_sum(values, scratch, &result,
+                                [&](float sum) { return (sum + x.padding()) / width; });
     }
-    x.first_levels(values,
+    x.partial_sums(values,
                    [&](float value) { return (value - state.mean) * (value - state.mean); });
-    state.rstd = halving_sum(values, scratch, &result, [&](float sum) {
+    state.rstd = row_tree_sum(values, scratch, &result, [&](float sum) {
       return 1.0f / sqrtf(sum / width + call.eps) + state.zero;
     });
 
@@ -166,7 +115,7 @@ __global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
     const Row weight = row_of<U>(tables.weight, {}), y = row_of<T>(call.y, token);
     const auto write_y = [&](Row weight_or_null, bool eager) {
       x.each_vector([&](int slot, int column) {
-        x.vectors[slot].decode(x.dtype, values);
+        x.vectors[slot].to_floats(x.dtype, values);
         normalise(values, state);
         modulate<Aligned>(values, weight_or_null, scale, shift, y, column, width, eager);
       });
@@ -182,7 +131,8 @@ __global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
     const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : place.sample);
     x.load(row_of<U>(tables.gate, place));
     x.each_vector([&](int slot, int column) {
-      if (bank < 0) each([&](int i) { x.vectors[slot].words[i] = ~0u; });  // NaN in every type
+      if (bank < 0)
+        each_column([&](int i) { x.vectors[slot].words[i] = ~0u; });  // NaN in every type
       x.vectors[slot].store(copy, column, width);
     });
   }
@@ -192,9 +142,9 @@ template <typename T, typename U, bool Aligned>
 void launch_forward(const Forward& call, int min_threads, Stream stream) {
   with_flag(call.branch.data != nullptr, [&](auto residual) {
     constexpr bool kResidual = decltype(residual)::value;
-    const int threads = threads_for(call.shape.width, kSlots<T, kResidual>, min_threads);
+    const int threads = threads_for_row(call.shape.width, kSlots<T, kResidual>, min_threads);
     launch(forward_kernel<T, U, Aligned, kResidual>,
-           {call.shape.tokens, threads, threads * int{sizeof(Floats)}}, stream, call);
+           {call.shape.tokens, threads, threads * int{sizeof(Float8)}}, stream, call);
   });
 }
 

@@ -1,7 +1,7 @@
 // The arithmetic of backward, for one vector of one token.
 #pragma once
 
-#include "sums.cuh"
+#include "tokens.cuh"
 
 namespace samebits::adaln {
 
@@ -35,8 +35,8 @@ struct Means {
         of_gn((sum_gn + 0.0f) * call.inverse_width) {}
 
   // Turns g into the gradient of the norm's input.
-  __device__ __forceinline__ void through_norm(Floats& g, const Floats& n, float rstd) const {
-    each([&](int i) { g[i] = ((g[i] - of_g) - n[i] * of_gn) * rstd + 0.0f; });
+  __device__ __forceinline__ void through_norm(Float8& g, const Float8& n, float rstd) const {
+    each_column([&](int i) { g[i] = ((g[i] - of_g) - n[i] * of_gn) * rstd + 0.0f; });
   }
 };
 

@@ -32,7 +32,7 @@ struct alignas(16) Header {
 
 // With all four sums, these don't fit a thread's registers.
 struct alignas(16) Parked {
-  Floats factor, weight_sums;
+  Float8 factor, weight_sums;
   float4 gap;  // between threads, against bank conflicts
 };
 
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   auto* ring = reinterpret_cast<uint4*>(shared + 1);  // [stages][inputs][parts][threads]
   auto* parked = reinterpret_cast<Parked*>(ring + stages * stage_size);
   auto* entries = reinterpret_cast<Entry<In::kCount>*>(parked + kParks * threads);
-  const int width = call.shape.width, column = threadIdx.x * kVector;
+  const int width = call.shape.width, column = threadIdx.x * kRowVector;
   const bool inside = column < width, has_updated = Residual && call.grad_updated.data;
 
   // List the fold's tokens.
@@ -135,37 +135,37 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int k = 0; k < stages; ++k) fetch(k, first_stage + k * stage_size);
 
   const Row weight = row_of(call.tables.weight, {});
-  Floats kept_factor, sums[kTables] = {};
-  Floats& factor = kParks ? parked[threadIdx.x].factor : kept_factor;
-  Floats& weight_sums = kParks ? parked[threadIdx.x].weight_sums : sums[kWeight];
-  each([&](int i) { weight_sums[i] = 0.0f; });
+  Float8 kept_factor, sums[kTables] = {};
+  Float8& factor = kParks ? parked[threadIdx.x].factor : kept_factor;
+  Float8& weight_sums = kParks ? parked[threadIdx.x].weight_sums : sums[kWeight];
+  each_column([&](int i) { weight_sums[i] = 0.0f; });
   if (Norm && inside) {
-    load<true>(row_of(call.tables.scale, table_place), column, width, factor);
-    each([&](int i) { factor[i] += 1.0f; });
+    load_floats<true>(row_of(call.tables.scale, table_place), column, width, factor);
+    each_column([&](int i) { factor[i] += 1.0f; });
   }
 
   uint4* stage = first_stage;
-  const auto read = [&](Input input, Floats& values) {
-    Vector<true> vector;
+  const auto read = [&](Input input, Float8& values) {
+    RowVector<true> vector;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       vector.set_half(part, stage[(In::slot(input) * kParts + part) * threads]);
     }
-    vector.decode(kType, values);
+    vector.to_floats(kType, values);
   };
 #pragma unroll 1
   for (int k = 0; k < count; ++k) {
     const TokenState state = entries[k].state;
     wait_for_oldest(stages);
-    Floats g = {}, other;
+    Float8 g = {}, other;
     if constexpr (Norm) {
-      Floats n;
+      Float8 n;
       float sum_g = 0.0f, sum_gn = 0.0f;
       if (inside) {
         read(kX, n), read(kGradY, g);
         normalise(n, state);
-        if (Weighted) load<true>(weight, column, width, other);
-        each([&](int i) {
+        if (Weighted) load_floats<true>(weight, column, width, other);
+        each_column([&](int i) {
           sums[kShift][i] += g[i];
           sums[kScale][i] += g[i] * (Weighted ? n[i] * other[i] : n[i]);
           g[i] *= factor[i];
@@ -174,35 +174,31 @@ __global__ void __launch_bounds__(kMaxThreads)
         });
         sum_g = pairwise_sum(g), sum_gn = pairwise_sum(other);
       }
-      // Two buffers in turn, so that one barrier a token is enough.
-      const int lane = threadIdx.x % kWarp;
-      float sum = pairwise_sums(sum_g, sum_gn);
-      if (lane < 2) warp_sums[k % 2][threadIdx.x / kWarp][lane] = sum;
-      __syncthreads();
-      sum = pairwise_sums(warp_sums[k % 2][lane][0], warp_sums[k % 2][lane][1]);
+      const float sum = block_pairwise_sums(sum_g, sum_gn, warp_sums[k % 2]);
       const Means means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
       means.through_norm(g, n, state.rstd);
     }
     if (inside) {
-      const auto write = [&](const Output& output, const Floats& values) {
-        if (output.data) store<true>(row_of<T>(output, entries[k].token), column, width, values);
+      const auto write = [&](const Output& output, const Float8& values) {
+        if (output.data)
+          store_floats<true>(row_of<T>(output, entries[k].token), column, width, values);
       };
       if constexpr (Residual) {
         if (Norm) round_to(kType, g);
-        each([&](int i) { g[i] += state.zero; });
+        each_column([&](int i) { g[i] += state.zero; });
         if (has_updated) {
           read(kGradUpdated, other);
-          each([&](int i) { g[i] += other[i]; });
+          each_column([&](int i) { g[i] += other[i]; });
           if (Norm) round_to(kType, g);
         }
         read(kBranch, other);
-        each([&](int i) { sums[kGate][i] += g[i] * other[i]; });
-        load<true>({shared->gate, call.tables.gate.dtype}, column, width, other);
-        each([&](int i) { other[i] *= g[i]; });
+        each_column([&](int i) { sums[kGate][i] += g[i] * other[i]; });
+        load_floats<true>({shared->gate, call.tables.gate.dtype}, column, width, other);
+        each_column([&](int i) { other[i] *= g[i]; });
         write(call.grad_branch, other);
       } else if constexpr (GateCopy) {
         read(kGradGateCopy, other);
-        each([&](int i) { sums[kGate][i] += other[i]; });
+        each_column([&](int i) { sums[kGate][i] += other[i]; });
       }
       write(call.grad_x, g);
     }
@@ -214,8 +210,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int table = 0; table < kTables; ++table) {
     if (inside && partials.of[table]) {
-      store<true>(partial_row(partials, table, blockIdx.x, width), column, width,
-                  table == kWeight ? weight_sums : sums[table]);
+      store_floats<true>(partial_row(partials, table, blockIdx.x, width), column, width,
+                         table == kWeight ? weight_sums : sums[table]);
     }
   }
 }
@@ -225,7 +221,7 @@ bool launch_tiles(const Backward& call, const Tiling& tiling, const Partials& pa
                   Stream stream) {
   constexpr int kInputs = Inputs<Norm, GateCopy, Residual>::kCount;
   constexpr int kReserved = 1024;  // by the system, for each block
-  const int stage = kInputs * threads * kVector * sizeof(T);
+  const int stage = kInputs * threads * kRowVector * sizeof(T);
   const int rest = sizeof(Header) + (Weighted && Residual) * threads * sizeof(Parked) +
                    tiling.tile * sizeof(Entry<kInputs>);
   int shared_memory;
@@ -250,7 +246,7 @@ bool tile_gradients(const Backward& call, const Tiling& tiling, const Partials& 
   const Dtype dtype = call.grad_x.dtype;
   const bool one_type =
       all_are(dtype, {call.x, call.branch, call.grad_y, call.grad_updated, call.grad_gate_copy});
-  const int needed = std::max({call.shape.width / kVector, tiling.tile, min_threads});
+  const int needed = std::max({call.shape.width / kRowVector, tiling.tile, min_threads});
   const int threads = ceil_div(needed, kWarp) * kWarp;
   if (!one_type || threads > kMaxThreads) return false;
   bool launched = false;

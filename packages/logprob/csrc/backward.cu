@@ -12,18 +12,11 @@ constexpr int kGradientLanes = 1024;  // running sums over a row of a dense upst
 // Grid: rows. A block sums one row of log_softmax's upstream gradient, a thread each lane.
 __global__ void __launch_bounds__(kGradientLanes)
     dense_sum_kernel(Rows dense, int vocab_size, float* sums) {
-  __shared__ float lanes[kGradientLanes];
   const float* start = row_start<const float>(dense, blockIdx.x);
   float sum = 0.0f;
 #pragma unroll 8
   for (int at = threadIdx.x; at < vocab_size; at += kGradientLanes) sum += start[at];
-  lanes[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kWarp) return;
-  float mine[kGradientLanes / kWarp];
-#pragma unroll
-  for (int i = 0; i < kGradientLanes / kWarp; ++i) mine[i] = lanes[i * kWarp + threadIdx.x];
-  sum = warp_tree_sum(tree_sum(mine));
+  sum = block_tree_sum<kGradientLanes>(sum);
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 

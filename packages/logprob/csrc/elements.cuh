@@ -4,6 +4,7 @@
 #include "logprob.h"
 #include "samebits/memory.cuh"
 #include "samebits/numerics.cuh"
+#include "samebits/reduce.cuh"
 
 namespace samebits::logprob {
 

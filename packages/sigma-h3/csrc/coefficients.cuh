@@ -30,11 +30,6 @@ struct Interval {
   }
 };
 
-__device__ __forceinline__ float rounded(Dtype dtype, float value) {
-  if (dtype == Dtype::kBFloat16) return __bfloat162float(__float2bfloat16_rn(value));
-  return dtype == Dtype::kFloat16 ? __half2float(__float2half_rn(value)) : value;
-}
-
 // An update moves the sample by `reach * velocity`, and mixes two terms with weights `a` and `b`.
 struct Weights {
   float reach, a, b;

@@ -18,8 +18,7 @@ using Values = float[kValues];
 
 template <typename Body>
 __device__ __forceinline__ void for_each(Body body) {
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) body(i);
+  unrolled<kValues>(body);
 }
 
 // Lets device functions take a parameter's address without copying it to the stack.
@@ -59,20 +58,6 @@ __device__ __noinline__ const Bits* address_in_view(const Rows& rows, int64_t va
   return row_start<const Bits>(rows, row) + (value - row * rows.width);
 }
 
-template <typename T>
-__device__ __forceinline__ void unpack_all(const uint32_t* words, Values& values) {
-  constexpr int kPerWord = 4 / sizeof(T);
-#pragma unroll
-  for (int w = 0; w < kValues / kPerWord; ++w) unpack<T>(words[w], &values[w * kPerWord]);
-}
-
-template <typename T>
-__device__ __forceinline__ void pack_all(const Values& values, uint32_t* words) {
-  constexpr int kPerWord = 4 / sizeof(T);
-#pragma unroll
-  for (int w = 0; w < kValues / kPerWord; ++w) words[w] = pack<T>(&values[w * kPerWord]);
-}
-
 // A thread's share of an input, as stored: nothing waits for memory until `to_floats`.
 // Values past the tile's end are 0, as are all those of an absent tensor.
 template <bool Dense>
@@ -85,9 +70,7 @@ class Input {
   }
 
   __device__ __forceinline__ void to_floats(Values& values) const {
-    if (dtype_ == Dtype::kFloat32) return unpack_all<float>(words_, values);
-    if (dtype_ == Dtype::kBFloat16) return unpack_all<__nv_bfloat16>(words_, values);
-    unpack_all<__half>(words_, values);
+    unpack_all(dtype_, words_, values);
   }
 
  private:
@@ -159,15 +142,6 @@ __device__ __forceinline__ void store_scaled(const Output& out, const Tile& tile
   Values scaled;
   for_each([&](int i) { scaled[i] = factor * values[i]; });
   store(out, tile, scaled);
-}
-
-__device__ __forceinline__ void round_to(Dtype dtype, Values& values) {
-  uint32_t words[kValues];
-  if (dtype == Dtype::kBFloat16) {
-    pack_all<__nv_bfloat16>(values, words), unpack_all<__nv_bfloat16>(words, values);
-  } else if (dtype == Dtype::kFloat16) {
-    pack_all<__half>(values, words), unpack_all<__half>(words, values);
-  }
 }
 
 }  // namespace samebits::sigma_h3

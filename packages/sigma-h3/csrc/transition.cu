@@ -1,6 +1,7 @@
 // `sde_step`: one pass writes the mean and the next sample, and sums each tile's squared residuals.
 // A second, small kernel adds a sample's tiles. Sampling and replay are the same kernel.
 #include "coefficients.cuh"
+#include "samebits/reduce.cuh"
 #include "tile.cuh"
 
 namespace samebits::sigma_h3 {
@@ -8,21 +9,6 @@ namespace {
 
 constexpr int kLanes = 1024;  // running sums over a sample's tiles
 constexpr double kHalfLogTwoPi = 0.9189385332046727;
-
-// Continues a tree sum over the block's threads. Thread 0 gets the result.
-template <typename T>
-__device__ __forceinline__ T block_tree_sum(T value) {
-  static_assert(kThreads == 4 * kWarp);
-  __shared__ T all[kThreads];
-  all[threadIdx.x] = value;
-  __syncthreads();
-  if (threadIdx.x >= kWarp) return value;
-  const T* mine = all + threadIdx.x;
-  value = (mine[0] + mine[2 * kWarp]) + (mine[kWarp] + mine[3 * kWarp]);
-#pragma unroll
-  for (int half = kWarp / 2; half > 0; half /= 2) value += __shfl_xor_sync(kAllLanes, value, half);
-  return value;
-}
 
 // Grid: samples x tiles. A block writes one tile of the mean and the next sample, and its sum.
 template <bool Dense>
@@ -56,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     quads[q] = tree_sum(squares);
   }
-  const float sum = block_tree_sum(tree_sum(quads));
+  const float sum = block_tree_sum<kThreads>(tree_sum(quads));
   if (threadIdx.x == 0) out.tile_sums[blockIdx.x] = sum;
 }
 
@@ -74,9 +60,7 @@ __global__ void __launch_bounds__(kThreads) logprob_kernel(Batch batch, Sde sde,
       lanes[i] += first + i * kThreads < tiles ? sums[first + i * kThreads] : 0.0f;
     }
   }
-  static_assert(kMine == 8);
-  const double total = block_tree_sum(((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
-                                      ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7])));
+  const double total = block_tree_sum<kThreads>(tree_sum(lanes));
   if (threadIdx.x != 0) return;
   const double std = gaussian.std;
   const double misfit = total / (2.0 * batch.size * (std * std));

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads)
   if (at.remaining <= 0) return;
   const Result* source = row_start<const Result>(upstream_rows, at.row) + at.column;
   const Inputs<F> inputs(work, at);
-  Span<Result, N> upstreams[F::kSteps];
+  MaskedVector<Result, N> upstreams[F::kSteps];
 #pragma unroll
   for (int step = 0; step < F::kSteps; ++step) {
     upstreams[step].load(source + step * at.stride, at.count(step));
@@ -46,11 +46,11 @@ __global__ void __launch_bounds__(kThreads)
       float both[2 * N];
 #pragma unroll
       for (int i = 0; i < N; ++i) both[2 * i] = gate[i], both[2 * i + 1] = up[i];
-      Span<T, 2 * N>::store(both, grad_gate + offset, 2 * at.count(step));
+      MaskedVector<T, 2 * N>::store(both, grad_gate + offset, 2 * at.count(step));
     } else {
-      if (grad_gate) Span<T, N>::store(gate, grad_gate + offset, at.count(step));
+      if (grad_gate) MaskedVector<T, N>::store(gate, grad_gate + offset, at.count(step));
       if constexpr (F::kLayout == Layout::kPair) {
-        if (grad_up) Span<T, N>::store(up, grad_up + offset, at.count(step));
+        if (grad_up) MaskedVector<T, N>::store(up, grad_up + offset, at.count(step));
       }
     }
   }

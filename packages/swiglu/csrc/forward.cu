@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads)
       values[i] = formula.of_gate(gate[i]).value;
       if constexpr (F::kLayout != Layout::kGateOnly) values[i] *= formula.of_up(up[i]).value;
     }
-    Span<typename F::Result, F::kSpan>::store(values, result + step * at.stride, at.count(step));
+    MaskedVector<typename F::Result, F::kSpan>::store(values, result + step * at.stride,
+                                                      at.count(step));
   }
 }
 

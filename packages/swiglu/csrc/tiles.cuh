@@ -27,52 +27,6 @@ struct Form {
   static constexpr int kSteps = L == Layout::kPair ? 2 : 4;  // four loads in flight
 };
 
-// N consecutive elements, of which the first `count` exist. They move at once if whole and aligned.
-template <typename T, int N>
-struct Span {
-  static constexpr int kBytes = N * sizeof(T), kPerWord = 4 / sizeof(T), kWords = kBytes / 4;
-  static_assert(kBytes == 8 || kBytes == 16);
-  struct alignas(kBytes) Vector {
-    uint32_t words[kWords];
-  } vector;
-
-  static __device__ __forceinline__ bool is_vector(const T* address, int count) {
-    return count >= N && reinterpret_cast<uintptr_t>(address) % kBytes == 0;
-  }
-
-  __device__ __forceinline__ void load(const T* source, int count) {
-    if (is_vector(source, count)) {
-      vector = *reinterpret_cast<const Vector*>(source);
-      return;
-    }
-    T elements[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) elements[i] = i < count ? source[i] : T{};
-    memcpy(&vector, elements, kBytes);
-  }
-
-  __device__ __forceinline__ void to_floats(float (&values)[N]) const {
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) unpack<T>(vector.words[w], &values[w * kPerWord]);
-  }
-
-  static __device__ __forceinline__ void store(const float (&values)[N], T* target, int count) {
-    Vector packed;
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) packed.words[w] = pack<T>(&values[w * kPerWord]);
-    if (is_vector(target, count)) {
-      *reinterpret_cast<Vector*>(target) = packed;
-      return;
-    }
-    T elements[N];
-    memcpy(elements, &packed, kBytes);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (i < count) target[i] = elements[i];
-    }
-  }
-};
-
 // The inputs as `count` rows of `width` results. A block takes a tile of them, 2^lane_bits threads
 // to a row.
 struct Work {
@@ -105,8 +59,8 @@ struct Position {
 template <typename F>
 struct Inputs {
   using T = typename F::T;
-  Span<T, F::kSpan * F::kSpread> gates[F::kSteps];
-  Span<T, F::kSpan> ups[F::kSteps];
+  MaskedVector<T, F::kSpan * F::kSpread> gates[F::kSteps];
+  MaskedVector<T, F::kSpan> ups[F::kSteps];
 
   __device__ __forceinline__ Inputs(const Work& work, const Position<F>& at) {
     const T* gate = row_start<const T>(work.gate, at.row) + at.column * F::kSpread;

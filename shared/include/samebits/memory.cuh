@@ -1,11 +1,7 @@
-// Finding rows, and moving 16-byte vectors between memory and float32 registers.
+// Row addresses, and vectorised loads and stores of a dtype known at compile time.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
+#include "samebits/convert.cuh"
 #include "samebits/types.h"
 
 namespace samebits {
@@ -15,6 +11,14 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Calls `body(i)` for i in [0, N), unrolled.
+template <int N, typename Body>
+__device__ __forceinline__ void unrolled(Body&& body) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) body(i);
+}
+
+// Elements in a 16-byte vector.
 template <typename T>
 constexpr int kPerVector = 16 / sizeof(T);
 
@@ -48,39 +52,12 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The elements of one 32-bit word, as float32.
-template <typename T>
-__device__ __forceinline__ void unpack(uint32_t word, float* values) {
-  if constexpr (std::is_same_v<T, float>) {
-    values[0] = __uint_as_float(word);
-  } else if constexpr (std::is_same_v<T, __half>) {
-    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(word));
-    values[0] = pair.x, values[1] = pair.y;
-  } else {
-    values[0] = __uint_as_float(word << 16), values[1] = __uint_as_float(word & 0xffff0000u);
-  }
-}
-
-// One word of T, rounded to nearest even.
-template <typename T>
-__device__ __forceinline__ uint32_t pack(const float* values) {
-  if constexpr (std::is_same_v<T, float>) {
-    return __float_as_uint(values[0]);
-  } else if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(values[0], values[1]);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(values[0], values[1]);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
-// N consecutive elements in registers, still in their stored type.
+// N consecutive elements in registers, still in their stored type. Nothing waits for a load until
+// `to_floats`, so several can be in flight.
 template <typename T, int N>
 struct Packed {
   static_assert(N % kPerVector<T> == 0, "whole vectors only");
   static constexpr int kVectors = N / kPerVector<T>, kWords = 4 * kVectors;
-  static constexpr int kPerWord = 4 / sizeof(T);
   uint32_t words[kWords];
 
   // `source` is aligned.
@@ -98,13 +75,14 @@ struct Packed {
   __device__ __forceinline__ void load_window(const T* row, Index column, Index width, T fill) {
     const T* source = row + column;
     if (is_aligned(source) && column >= 0 && column + N <= width) return load(source);
-    if (column >= kPerVector<T> && column + N + kPerVector<T> <= width) return load_around(source);
+    if (column >= kPerVector<T> && column + N + kPerVector<T> <= width)
+      return load_unaligned(source);
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      T elements[kPerWord];
+      T elements[kPerWord<T>];
 #pragma unroll
-      for (int i = 0; i < kPerWord; ++i) {
-        const Index at = column + w * kPerWord + i;
+      for (int i = 0; i < kPerWord<T>; ++i) {
+        const Index at = column + w * kPerWord<T> + i;
         elements[i] = at >= 0 && at < width ? row[at] : fill;
       }
       memcpy(&words[w], elements, 4);
@@ -112,21 +90,21 @@ struct Packed {
   }
 
   // Reads the aligned vectors that cover an unaligned `source`, and shifts them into place.
-  __device__ __forceinline__ void load_around(const T* source) {
-    const int skew = reinterpret_cast<uintptr_t>(source) % 16;
+  __device__ __forceinline__ void load_unaligned(const T* source) {
+    const int offset = reinterpret_cast<uintptr_t>(source) % 16;
     Packed<T, N + kPerVector<T>> wide;
-    wide.load(source - skew / sizeof(T));
+    wide.load(source - offset / sizeof(T));
 #pragma unroll
     for (int w = 0; w < kWords + 2; ++w) {
-      wide.words[w] = skew & 8 ? wide.words[w + 2] : wide.words[w];
+      wide.words[w] = offset & 8 ? wide.words[w + 2] : wide.words[w];
     }
 #pragma unroll
     for (int w = 0; w < kWords + 1; ++w) {
-      wide.words[w] = skew & 4 ? wide.words[w + 1] : wide.words[w];
+      wide.words[w] = offset & 4 ? wide.words[w + 1] : wide.words[w];
     }
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      words[w] = __funnelshift_r(wide.words[w], wide.words[w + 1], 8 * (skew & 2));
+      words[w] = __funnelshift_r(wide.words[w], wide.words[w + 1], 8 * (offset & 2));
     }
   }
 
@@ -145,24 +123,68 @@ struct Packed {
     if (is_aligned(row + column) && column >= 0 && column + N <= width) return store(row + column);
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      T elements[kPerWord];
+      T elements[kPerWord<T>];
       memcpy(elements, &words[w], 4);
 #pragma unroll
-      for (int i = 0; i < kPerWord; ++i) {
-        const Index at = column + w * kPerWord + i;
+      for (int i = 0; i < kPerWord<T>; ++i) {
+        const Index at = column + w * kPerWord<T> + i;
         if (at >= 0 && at < width) row[at] = elements[i];
       }
     }
   }
 
   __device__ __forceinline__ void to_floats(float (&values)[N]) const {
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) unpack<T>(words[w], &values[w * kPerWord]);
+    unpack_all<T>(words, values);
   }
 
   __device__ __forceinline__ void from_floats(const float (&values)[N]) {
+    pack_all<T>(values, words);
+  }
+};
+
+// One access of 8 or 16 bytes, of whose N elements only the first `count` exist. It is one
+// instruction where all exist and are aligned, and goes element by element elsewhere.
+template <typename T, int N>
+struct MaskedVector {
+  static constexpr int kBytes = N * sizeof(T);
+  static_assert(kBytes == 8 || kBytes == 16);
+  struct alignas(kBytes) Vector {
+    uint32_t words[kBytes / 4];
+  } vector;
+
+  static __device__ __forceinline__ bool is_whole(const T* address, int count) {
+    return count >= N && reinterpret_cast<uintptr_t>(address) % kBytes == 0;
+  }
+
+  // Elements from `count` on read as +0.
+  __device__ __forceinline__ void load(const T* source, int count) {
+    if (is_whole(source, count)) {
+      vector = *reinterpret_cast<const Vector*>(source);
+      return;
+    }
+    T elements[N];
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) words[w] = pack<T>(&values[w * kPerWord]);
+    for (int i = 0; i < N; ++i) elements[i] = i < count ? source[i] : T{};
+    memcpy(&vector, elements, kBytes);
+  }
+
+  __device__ __forceinline__ void to_floats(float (&values)[N]) const {
+    unpack_all<T>(vector.words, values);
+  }
+
+  static __device__ __forceinline__ void store(const float (&values)[N], T* target, int count) {
+    Vector packed;
+    pack_all<T>(values, packed.words);
+    if (is_whole(target, count)) {
+      *reinterpret_cast<Vector*>(target) = packed;
+      return;
+    }
+    T elements[N];
+    memcpy(elements, &packed, kBytes);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < count) target[i] = elements[i];
+    }
   }
 };
 

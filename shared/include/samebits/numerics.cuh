@@ -28,27 +28,6 @@ __device__ __forceinline__ float min_nan(float a, float b) {
   return result;
 }
 
-// Adds upper halves to lower ones, using `values` as scratch.
-template <int N>
-__device__ __forceinline__ float tree_sum(float (&values)[N]) {
-  static_assert((N & (N - 1)) == 0, "pad to a power of two");
-#pragma unroll
-  for (int half = N / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) {
-      if (i < half) values[i] += values[i + half];
-    }
-  }
-  return values[0];
-}
-
-// The same tree over the lanes of a warp. Every lane gets the sum.
-__device__ __forceinline__ float warp_tree_sum(float value) {
-#pragma unroll
-  for (int half = 16; half > 0; half /= 2) value += __shfl_xor_sync(0xffffffffu, value, half);
-  return value;
-}
-
 // 2^f for |f| <= 1/2.
 __device__ __forceinline__ float exp2_fraction(float f) {
   float p = fmaf(f, 0x1.5bd9b8p-10f, 0x1.3ce8b6p-7f);

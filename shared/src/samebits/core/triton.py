@@ -1,9 +1,10 @@
-"""Launches Triton kernels so that neither their bits nor their compilation follow the data."""
+"""Launching Triton kernels without specialising on sizes, and addressing their rows and tiles."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -14,6 +15,8 @@ if interpreting():
     from samebits.core.testing.interpreter import install_shim
 
     install_shim()
+
+TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 _DISGUISE = tl.constexpr(1 << 62)
 
@@ -54,14 +57,37 @@ def rows_argument(rows: Rows) -> RowsArgument:
     return RowsArgument(rows.tensor, *map(disguised, rows[3:]))
 
 
+def next_power_of_2(n: int) -> int:
+    """For n >= 1. Triton's own goes through its constexpr wrapper on every launch."""
+    return 1 << (n - 1).bit_length()
+
+
 def disguised(value: int) -> int:
-    """A size as a large multiple of 16: Triton always specialises on the integers in a tuple."""
+    """Encodes an integer that is passed inside a tuple. The kernel decodes it with `undisguised`.
+
+    Triton specialises on a tuple's integers despite `do_not_specialize`: on being 1, a multiple of
+    16, or 64-bit. Every encoded value is a 64-bit multiple of 16, so all share one binary.
+    """
     return value << 4 | _DISGUISE.value
 
 
 @triton.jit
 def undisguised(value: tl.tensor) -> tl.tensor:
     return (value ^ _DISGUISE) >> 4
+
+
+@triton.jit
+def row_and_tile(tiles_per_row: tl.tensor) -> tl.tuple:
+    """This program's row, as int64, and its tile, in a one-axis grid of rows x tiles."""
+    return (tl.program_id(0) // tiles_per_row).to(tl.int64), tl.program_id(0) % tiles_per_row
+
+
+@triton.jit
+def load_or(values: tl.tensor, index: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """`values[index]`, or `default` if `values` is None."""
+    if values is not None:
+        default = tl.load(values + index)
+    return default
 
 
 @triton.jit
@@ -86,7 +112,10 @@ def row_start(rows: RowsArgument, row: tl.tensor, ALIGNED: tl.constexpr) -> tl.t
 
 @triton.jit
 def aligned_start(base: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """`base + offset`, known as 16-byte aligned if ALIGNED. Adding a scalar later loses that."""
+    """`base + offset`, with a hint that it is 16-byte aligned if ALIGNED.
+
+    Adding a scalar to the result loses the hint, so put the whole offset in here.
+    """
     start = base + offset
     if ALIGNED:
         start = tl.multiple_of(start, 16)
@@ -95,7 +124,10 @@ def aligned_start(base: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr) -> 
 
 @triton.jit
 def whole_vectors(width: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """`width`, known to fill whole vectors of `like` if ALIGNED, so that masks don't split them."""
+    """A width or stride, which if ALIGNED the compiler sees to be whole 16-byte vectors of `like`.
+
+    Without that, a mask or a stride makes it load element by element.
+    """
     if ALIGNED:
         VECTOR: tl.constexpr = 128 // like.dtype.element_ty.primitive_bitwidth
         width = width // VECTOR * VECTOR

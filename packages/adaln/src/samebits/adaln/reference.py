@@ -9,7 +9,7 @@ from samebits.adaln.calls import STATE_WIDTH, Gradients, Modulate, Modulated, Mo
 from samebits.adaln.layout import Layout, Tiling, layout_of, tables_of, tiling_of
 from samebits.adaln.plan import fill_gradients_without_tokens, fill_without_tokens
 from samebits.core.numerics import f32
-from samebits.core.numerics.reference import divide, sqrt, tree_sum
+from samebits.core.numerics.reference import divide, pairwise_sum, sqrt, tree_sum
 
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32}
 
@@ -110,11 +110,7 @@ def _table_rows(bank: Tensor, layout: Layout) -> Tensor:
 
 
 def _pairwise_mean(values: Tensor) -> Tensor:
-    width = values.shape[1]
-    values = torch.nn.functional.pad(values, (0, (1 << (width - 1).bit_length()) - width))
-    while values.shape[1] > 1:
-        values = values[:, 0::2] + values[:, 1::2]
-    return (values + 0.0) * f32(1 / width)
+    return (pairwise_sum(values)[:, None] + 0.0) * f32(1 / values.shape[1])
 
 
 def _partials(terms: Tensor, bank: Tensor, tiling: Tiling) -> Tensor:

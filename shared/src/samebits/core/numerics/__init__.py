@@ -1,7 +1,7 @@
 """Arithmetic with the same bits in PyTorch (`reference`), Triton (`triton`) and CUDA.
 
-It uses only operations that IEEE 754 rounds correctly. docs/numerics.md states it; the CUDA twin
-is samebits/numerics.cuh.
+It uses only operations that IEEE 754 rounds correctly. docs/numerics.md states it; the CUDA
+version is in samebits/numerics.cuh and samebits/reduce.cuh.
 """
 
 import struct

@@ -43,10 +43,17 @@ def sqrt(x: Tensor) -> Tensor:
 
 def tree_sum(x: Tensor) -> Tensor:
     """Pads the last dimension with +0 to a power of two, then adds upper halves to lower ones."""
-    width = x.shape[-1]
-    x = torch.nn.functional.pad(x, (0, (1 << max(width - 1, 0).bit_length()) - width))
+    x = _padded_to_power_of_two(x)
     while (half := x.shape[-1] // 2) > 0:
         x = x[..., :half] + x[..., half:]
+    return x[..., 0]
+
+
+def pairwise_sum(x: Tensor) -> Tensor:
+    """Pads the last dimension with +0 to a power of two, then adds neighbours."""
+    x = _padded_to_power_of_two(x)
+    while x.shape[-1] > 1:
+        x = x[..., 0::2] + x[..., 1::2]
     return x[..., 0]
 
 
@@ -94,6 +101,11 @@ def log(x: Tensor) -> Tensor:
     result = exponent.double() * LN2 + s * series
     special = torch.where(x == 0, -math.inf, torch.where(x > 0, x, math.nan))
     return torch.where((x > 0) & (x < math.inf), result, special)
+
+
+def _padded_to_power_of_two(x: Tensor) -> Tensor:
+    width = x.shape[-1]
+    return torch.nn.functional.pad(x, (0, (1 << max(width - 1, 0).bit_length()) - width))
 
 
 def _widened(value: Tensor | float) -> Tensor | float:

@@ -1,4 +1,4 @@
-"""The portable arithmetic in Triton. Each function has the bits of its twin in `reference`."""
+"""The portable arithmetic in Triton. A function of the same name in `reference` has its bits."""
 
 import triton
 import triton.language as tl
@@ -23,6 +23,29 @@ _TRITON_FLUSHES = tl.constexpr(_VERSION < (3, 6) and not interpreting())
 def nan() -> tl.tensor:
     """Not a constant: Triton checks that globals still equal themselves."""
     return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def negated(x: tl.tensor) -> tl.tensor:
+    """Triton's `-x` is `0 - x`, which loses -0 and costs an instruction."""
+    return x * -1.0
+
+
+@triton.jit
+def max_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Keeps a NaN, which `tl.maximum` drops."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def min_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds to DTYPE and widens to float32 again, as storing and reloading would."""
+    return x.to(DTYPE).to(tl.float32)
 
 
 @triton.jit
@@ -51,12 +74,33 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 def tree_sum(x: tl.tensor) -> tl.tensor:
     """Sums `[rows, 2^n]` along each row, adding upper halves to lower ones.
 
-    A sum of two has one value whatever the layout; a longer `tl.sum` doesn't.
+    It reduces two values at a time, because the order of a longer `tl.sum` depends on the layout.
     """
     for _ in tl.static_range(16):
         if x.shape[1] > 1:
             x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), axis=1)
     return tl.reshape(x, (x.shape[0],))
+
+
+@triton.jit
+def pairwise_sum(x: tl.tensor) -> tl.tensor:
+    """Sums `[2^n, k]` down each column into `[1, k]`, adding neighbours."""
+    for _ in tl.static_range(16):
+        if x.shape[0] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2, x.shape[1])), axis=1)
+    return x
+
+
+@triton.jit
+def add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """Adds the terms of each row of `[rows, 2^n]` to `[rows]`, one at a time from the left."""
+    if terms.shape[1] == 1:
+        total += tl.reshape(terms, total.shape)
+    else:
+        halves = tl.reshape(terms, (terms.shape[0], 2, terms.shape[1] // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        total = add_in_order(add_in_order(total, left), right)
+    return total
 
 
 @triton.jit
@@ -78,8 +122,7 @@ def exp2_bounded(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp2(x: tl.tensor) -> tl.tensor:
-    x = tl.maximum(x, -152.0, propagate_nan=tl.PropagateNan.ALL)
-    x = tl.minimum(x, 129.0, propagate_nan=tl.PropagateNan.ALL)
+    x = min_nan(max_nan(x, -152.0), 129.0)
     shifted = x + ROUNDER
     n = shifted.to(tl.int32, bitcast=True) - ROUNDER_BITS
     half = n >> 1

@@ -17,14 +17,14 @@ from samebits.adaln.triton.rows import (
     Operands,
     arguments_of,
     load_row,
-    padded,
     place_of,
-    rounded,
+    rounded_like,
     store_row,
     warps_for,
 )
 from samebits.adaln.views import all_aligned, table_views, token_views
-from samebits.core.triton import Kernel
+from samebits.core.numerics.triton import pairwise_sum
+from samebits.core.triton import Kernel, next_power_of_2
 
 TILE_COLUMNS_A_THREAD = 32
 TOKEN_COLUMNS_A_THREAD = 16
@@ -48,7 +48,7 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
         "length": call.state.shape[1],
         "CENTRED": call.norm == "layer",
         "WIDTH": width,
-        "PADDED": padded(width),
+        "PADDED": next_power_of_2(width),
         "ALIGNED": aligned,
     }
     sums, used = allocate_partials(call, plan), None
@@ -57,7 +57,9 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
     folded = tiling is plan.tiling
     if tiling is not None:
         used = allocate_used(call, plan) if folded else None
-        stage = padded(width) * sum(each.tensor.itemsize for each in inputs if each is not None)
+        stage = next_power_of_2(width) * sum(
+            each.tensor.itemsize for each in inputs if each is not None
+        )
         _tile_gradients(
             (tiling.folds,),
             **common,
@@ -77,15 +79,6 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
         fold_tokens(plan, operands, call.state.shape[1], sums, aligned)
     if any(grad is not None for grad in plan.folded):
         fold_tiles(plan, sums, used)
-
-
-@triton.jit
-def _pairwise_sums(values: tl.tensor) -> tl.tensor:
-    """Sums `[2^n, k]` down its columns, adding neighbours."""
-    for _ in tl.static_range(16):
-        if values.shape[0] > 1:
-            values = tl.sum(tl.reshape(values, (values.shape[0] // 2, 2, values.shape[1])), axis=1)
-    return values + 0.0
 
 
 @triton.jit
@@ -136,18 +129,18 @@ def _one_token(
         # `tl.sum` makes a lone value a scalar. Broadcast as a tensor, it can give each thread the
         # whole row, and then take minutes to compile.
         if CENTRED:
-            both = _pairwise_sums(tl.join(tl.where(column < WIDTH, g, 0.0), gn))
+            both = pairwise_sum(tl.join(tl.where(column < WIDTH, g, 0.0), gn)) + 0.0
             sum_g, sum_gn = tl.split(both)
             g -= tl.sum(sum_g) * (1.0 / WIDTH)
         else:
-            sum_gn = tl.reshape(_pairwise_sums(tl.reshape(gn, (gn.shape[0], 1))), (1,))
+            sum_gn = tl.reshape(pairwise_sum(tl.reshape(gn, (gn.shape[0], 1))) + 0.0, (1,))
         mean_gn = tl.sum(sum_gn) * (1.0 / WIDTH)
         grad = (g - n * mean_gn) * rstd + 0.0
     if operands.branch is not None:
-        grad = rounded(grad, operands.grad_x) + tl.load(state + 3)
+        grad = rounded_like(grad, operands.grad_x) + tl.load(state + 3)
         if operands.grad_updated is not None:
             grad += load_row(operands.grad_updated, place, column, WIDTH, ALIGNED)
-            grad = rounded(grad, operands.grad_x)
+            grad = rounded_like(grad, operands.grad_x)
         of_gate += grad * load_row(operands.branch, place, column, WIDTH, ALIGNED)
         store_row(operands.grad_branch, token, column, grad * gate, WIDTH, ALIGNED)
     elif operands.grad_gate_copy is not None:

@@ -12,13 +12,13 @@ from samebits.adaln.triton.rows import (
     Operands,
     ViewArgument,
     arguments_of,
-    padded,
     place_of,
     row_start,
 )
 from samebits.adaln.views import token_views
 from samebits.core.availability import interpreting
-from samebits.core.triton import Kernel, aligned_start
+from samebits.core.numerics.triton import add_in_order
+from samebits.core.triton import Kernel, aligned_start, next_power_of_2
 
 _SHIFT, _SCALE, _GATE, _WEIGHT = map(tl.constexpr, range(4))
 
@@ -39,7 +39,7 @@ SHORT = Block(terms=8, columns=512, warps=2, stages=1)
 
 def block_for(usual: Block, width: int) -> Block:
     """The interpreter pays for each operation, whatever its size, so it takes whole rows."""
-    return usual._replace(terms=4, columns=padded(width)) if interpreting() else usual
+    return usual._replace(terms=4, columns=next_power_of_2(width)) if interpreting() else usual
 
 
 def fold_tokens(
@@ -95,21 +95,6 @@ def tokens_of_fold(
     number, tiles = fold // banks, (length - 1) // tile + 1
     position = number % tiles * tile
     return number // tiles * length + position, tl.minimum(tile, length - position), fold % banks
-
-
-@triton.jit
-def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
-    """Adds `[columns, 2^n]` to `[columns]` from left to right.
-
-    A fold starts at +0 and so is never -0. Hence a zero term stands for a skipped one.
-    """
-    if terms.shape[1] == 1:
-        total += tl.reshape(terms, total.shape)
-    else:
-        halves = tl.reshape(terms, (terms.shape[0], 2, terms.shape[1] // 2))
-        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
-        total = _add_in_order(_add_in_order(total, left), right)
-    return total
 
 
 @triton.jit
@@ -183,7 +168,7 @@ def _fold_tokens(
                     fields = operands.state + token * STATE_WIDTH
                     mine = tl.load(fields + 2, mask=at < count, other=-1.0) == bank
                     terms = _terms(operands, token, place, mine, column, table, WIDTH, ALIGNED)
-                    total = _add_in_order(total, tl.trans(terms))
+                    total = add_in_order(total, tl.trans(terms))
                 target = partials[table] + fold.to(tl.int64) * WIDTH + column
                 tl.store(target, total, mask=column < WIDTH)
 
@@ -223,7 +208,7 @@ def _fold_tiles(
                         starts = aligned_start(partials[table], fold * WIDTH, WIDTH % 4 == 0)
                         mask = live[:, None] & inside
                         terms = tl.load(starts[:, None] + column, mask=mask, other=0.0)
-                        total = _add_in_order(total, tl.trans(terms))
+                        total = add_in_order(total, tl.trans(terms))
                 if table == _GATE and grad_gate is not None:
                     upstream = tl.load(
                         row_start(grad_gate, (row, 0, 0), False) + column, mask=inside

@@ -12,15 +12,14 @@ from samebits.adaln.triton.rows import (
     arguments_of,
     load_bits,
     load_row,
-    padded,
     place_of,
-    rounded,
+    rounded_like,
     store_row,
     warps_for,
 )
 from samebits.adaln.views import all_aligned, table_views, token_views
 from samebits.core.numerics.triton import divide, nan, sqrt, tree_sum
-from samebits.core.triton import Kernel
+from samebits.core.triton import Kernel, next_power_of_2
 
 COLUMNS_A_THREAD = 32
 
@@ -52,7 +51,7 @@ def modulate(call: Modulate, out: Modulated) -> None:
         CENTRED=call.norm == "layer",
         EAGER=call.rounding == "eager",
         WIDTH=layout.width,
-        PADDED=padded(layout.width),
+        PADDED=next_power_of_2(layout.width),
         ALIGNED=all_aligned(layout.width, views),
         num_warps=warps_for(layout.width, COLUMNS_A_THREAD),
     )
@@ -111,9 +110,9 @@ def _modulate(
 
     if branch is not None:
         product *= load_row(gate, place, column, WIDTH, ALIGNED)
-        values = tl.where(bad, nan(), values + rounded(product, x.data, EAGER))
+        values = tl.where(bad, nan(), values + rounded_like(product, x.data, EAGER))
         store_row(updated, token, column, values, WIDTH, ALIGNED)
-        values = rounded(values, x.data)
+        values = rounded_like(values, x.data)
     elif gate_copy is not None:
         if index is not None:
             bits = _nan_bits_where(bad, load_bits(gate, place, column, WIDTH, ALIGNED))
@@ -131,8 +130,8 @@ def _modulate(
         values *= rstd
         if weight is not None:
             values *= load_row(weight, place, column, WIDTH, ALIGNED)
-        factor = rounded(1.0 + load_row(scale, place, column, WIDTH, ALIGNED), y, EAGER)
-        values = rounded(rounded(values, y, EAGER) * factor, y, EAGER)
+        factor = rounded_like(1.0 + load_row(scale, place, column, WIDTH, ALIGNED), y, EAGER)
+        values = rounded_like(rounded_like(values, y, EAGER) * factor, y, EAGER)
         if shift is not None:
             values += load_row(shift, place, column, WIDTH, ALIGNED)
         store_row(y, token, column, values, WIDTH, ALIGNED)

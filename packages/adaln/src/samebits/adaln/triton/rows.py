@@ -7,7 +7,8 @@ import triton.language as tl
 
 from samebits.adaln import calls
 from samebits.adaln.views import View
-from samebits.core.triton import aligned_start, disguised, undisguised
+from samebits.core.numerics.triton import rounded
+from samebits.core.triton import aligned_start, disguised, next_power_of_2, undisguised
 
 STATE_WIDTH = tl.constexpr(calls.STATE_WIDTH)
 
@@ -41,13 +42,9 @@ def arguments_of(views: list[View | None]) -> list[ViewArgument | None]:
     return [view and ViewArgument(view.tensor, *map(disguised, view[1:])) for view in views]
 
 
-def padded(width: int) -> int:
-    return 1 << (width - 1).bit_length()
-
-
 def warps_for(width: int, columns_a_thread: int) -> int:
     """No bit depends on it."""
-    return min(max(padded(width) // (32 * columns_a_thread), 1), 32)
+    return min(max(next_power_of_2(width) // (32 * columns_a_thread), 1), 32)
 
 
 @triton.jit
@@ -101,8 +98,8 @@ def store_row(
 
 
 @triton.jit
-def rounded(values: tl.tensor, like: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
+def rounded_like(values: tl.tensor, like: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
     """Through the type that the pointer `like` points to."""
     if WANTED:
-        values = values.to(like.dtype.element_ty).to(tl.float32)
+        values = rounded(values, like.dtype.element_ty)
     return values

@@ -5,14 +5,21 @@ import triton.language as tl
 
 from samebits.core.layout import as_rows
 from samebits.core.numerics.triton import LN2, LOG2E, divide, exp2_bounded, tree_sum
-from samebits.core.triton import Kernel, RowsArgument, row_start, rows_argument, whole_vectors
+from samebits.core.triton import (
+    Kernel,
+    RowsArgument,
+    load_or,
+    row_and_tile,
+    row_start,
+    rows_argument,
+    whole_vectors,
+)
 from samebits.logprob import contract
 from samebits.logprob.calls import LogitsGrad, ScoreGrad, targets_per_row
 from samebits.logprob.triton.elements import (
     STATE_WIDTH,
     UNDERFLOW,
     load_capped,
-    load_or,
     log_probability,
 )
 
@@ -101,8 +108,7 @@ def _write_gradient(
     TILE: tl.constexpr,
 ) -> None:
     """Grid: rows x tiles. A program writes one tile of the logits' gradient."""
-    tiles = tl.cdiv(width, TILE)
-    row, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    row, tile = row_and_tile(tl.cdiv(width, TILE))
     column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
     live = tl.load(state + 2) != 0

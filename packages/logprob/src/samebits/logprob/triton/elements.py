@@ -35,11 +35,3 @@ def log_probability(
     z: tl.tensor, largest: tl.tensor, log_sum: tl.tensor, inverse_temperature: tl.tensor
 ) -> tl.tensor:
     return tl.fma(tl.fma(z, 0.5, largest * -0.5), inverse_temperature * 2.0, 0.0 - log_sum)
-
-
-@triton.jit
-def load_or(values: tl.tensor, row: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """A row's entry of an optional tensor."""
-    if values is not None:
-        default = tl.load(values + row)
-    return default

@@ -13,13 +13,15 @@ from samebits.core.triton import (
     Kernel,
     RowsArgument,
     aligned_start,
+    load_or,
+    row_and_tile,
     row_start,
     rows_argument,
     whole_vectors,
 )
 from samebits.logprob import contract
 from samebits.logprob.calls import Score, Scores
-from samebits.logprob.triton.elements import STATE_WIDTH, load_capped, load_or, log_probability
+from samebits.logprob.triton.elements import STATE_WIDTH, load_capped, log_probability
 from samebits.logprob.triton.rows import (
     LARGEST,
     PART_WORDS,
@@ -110,7 +112,7 @@ def _sum_parts(
     GROUPS: tl.constexpr,
 ) -> None:
     """Grid: rows x splits. A program sums every `splits`-th tile of its row into one part."""
-    row, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
+    row, split = row_and_tile(splits)
     start = row_start(logits, row, ALIGNED)
     end = whole_vectors(vocab_size, logits.data, ALIGNED)
     live, _ = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
@@ -200,9 +202,8 @@ def _write_rows(
     TILE: tl.constexpr,
 ) -> None:
     """Grid: rows x tiles. A program writes one tile of log_softmax."""
-    tiles = tl.cdiv(width, TILE)
-    row = (tl.program_id(0) // tiles).to(tl.int64)
-    column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    row, tile = row_and_tile(tl.cdiv(width, TILE))
+    column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
     inverse_temperature = tl.load(state + 2)
     live = inverse_temperature != 0

@@ -5,10 +5,10 @@ import triton.language as tl
 
 from samebits.core.layout import as_rows
 from samebits.core.numerics.triton import INF, LOG2E, divide
-from samebits.core.triton import Kernel, RowsArgument, row_start, rows_argument
+from samebits.core.triton import Kernel, RowsArgument, load_or, row_start, rows_argument
 from samebits.logprob import contract, message
 from samebits.logprob.calls import Message, Score, Scores, shard_span
-from samebits.logprob.triton.elements import load_capped, load_or, log_probability
+from samebits.logprob.triton.elements import load_capped, log_probability
 from samebits.logprob.triton.forward import MAX_SPLITS, cap_arguments, sum_parts
 from samebits.logprob.triton.rows import (
     LARGEST,

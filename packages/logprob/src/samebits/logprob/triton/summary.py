@@ -6,7 +6,7 @@ Bins live in a ring: slot `b % 4` holds bin b, so a new top bin clears slots and
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, LN2, exp2_bounded, log, tree_sum
+from samebits.core.numerics.triton import INF, LN2, exp2_bounded, log, max_nan, tree_sum
 from samebits.logprob import contract
 from samebits.logprob.triton.elements import UNDERFLOW
 
@@ -60,7 +60,7 @@ def group_terms(quarters: tl.tuple, scale: tl.tensor) -> tl.tuple:
     """The largest logit, K and the placed sums of groups given as four `[groups, 8]` tiles."""
     lanes = quarters[0]
     for step in tl.static_range(1, 4):
-        lanes = tl.maximum(lanes, quarters[step], propagate_nan=tl.PropagateNan.ALL)
+        lanes = max_nan(lanes, quarters[step])
     largest = tl.max(tl.minimum(lanes, INF), axis=1)  # a NaN counts as +inf
     exponent, pivot, offset = anchor(largest, scale)
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, divide, nan, sqrt
+from samebits.core.numerics.triton import INF, divide, nan, rounded, sqrt
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import is_per_sample
 from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
@@ -21,11 +21,6 @@ def interval_arguments(call: Update | UpdateGrad | Transition | TransitionGrad) 
         "index": call.step_index,
         "stride": int(is_per_sample(call.indices)),
     }
-
-
-@triton.jit
-def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return values.to(DTYPE).to(tl.float32)
 
 
 @triton.jit

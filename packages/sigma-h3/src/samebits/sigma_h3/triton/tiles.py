@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from samebits.core.triton import RowsArgument, aligned_start, row_offsets, row_start, rows_argument
+from samebits.core.triton import (
+    RowsArgument,
+    aligned_start,
+    row_and_tile,
+    row_offsets,
+    row_start,
+    rows_argument,
+)
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import Batch
 
@@ -49,9 +56,8 @@ def _positions() -> tl.tensor:
 
 @triton.jit
 def this_tile(size: tl.tensor, width: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
-    tiles = tl.cdiv(size, TILE).to(tl.int32)
-    sample = (tl.program_id(0) // tiles).to(tl.int64)
-    in_sample = (tl.program_id(0) % tiles).to(tl.int64) * TILE
+    sample, tile = row_and_tile(tl.cdiv(size, TILE).to(tl.int32))
+    in_sample = tile.to(tl.int64) * TILE
     count = tl.minimum(size - in_sample, TILE).to(tl.int32)
     if ALIGNED:
         count = count // QUAD * QUAD  # so that the mask doesn't split a quad

@@ -4,17 +4,12 @@ from typing import Any
 
 import triton.language as tl
 
-from samebits.core.numerics.triton import divide, log, tree_sum
+from samebits.core.numerics.triton import divide, log, rounded, tree_sum
 from samebits.core.triton import Kernel, RowsArgument
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import as_batch
 from samebits.sigma_h3.calls import Scored, Transition, TransitionGrad, TransitionGrads
-from samebits.sigma_h3.triton.coefficients import (
-    gaussian_of,
-    interval_arguments,
-    interval_of,
-    rounded,
-)
+from samebits.sigma_h3.triton.coefficients import gaussian_of, interval_arguments, interval_of
 from samebits.sigma_h3.triton.tiles import QUAD, TILE, batch_arguments, load, store, this_tile
 
 _LANES = tl.constexpr(contract.LANES)

@@ -5,19 +5,17 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from samebits.core.triton import Kernel, RowsArgument
+from samebits.core.numerics.triton import rounded
+from samebits.core.triton import TRITON_DTYPES, Kernel, RowsArgument
 from samebits.sigma_h3.batch import is_per_sample, update_batch
 from samebits.sigma_h3.calls import Update, Updated, UpdateGrad, UpdateGrads
 from samebits.sigma_h3.triton.coefficients import (
     interval_arguments,
     interval_of,
     noising_weights,
-    rounded,
     step_weights,
 )
 from samebits.sigma_h3.triton.tiles import batch_arguments, load, store, this_tile
-
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def update(call: Update, out: Updated) -> None:
@@ -33,7 +31,7 @@ def update(call: Update, out: Updated) -> None:
         **batch_arguments(batch, "sample", "velocity", "noise"),
         **_rule_arguments(call),
         result=out.result,
-        SECOND=_DTYPES[second],
+        SECOND=TRITON_DTYPES[second],
     )
 
 
@@ -53,7 +51,7 @@ def _rule_arguments(call: Update | UpdateGrad) -> dict[str, Any]:
         "of_sample": call.timestep,
         "of_noise": 1 - call.timestep,
         "FORM": call.form,
-        "DTYPE": _DTYPES[call.sample_dtype],
+        "DTYPE": TRITON_DTYPES[call.sample_dtype],
     }
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, LOG2E
+from samebits.core.numerics.triton import INF, LOG2E, max_nan, min_nan, negated, rounded
 from samebits.swiglu import contract
 
 _LOWEST_ARGUMENT = tl.constexpr(contract.LOWEST_ARGUMENT)
@@ -31,7 +31,7 @@ def of_gate(
         gate_limit = tl.where(limit_after_silu != 0, INF, limit)
         silu_limit = tl.where(limit_after_silu != 0, limit, INF)
         x = _clamped(gate, _LOWEST_GATE, gate_limit)
-        z = _at_least(rounded(x * alpha, ROUNDING), _LOWEST_ARGUMENT)
+        z = max_nan(rounded(x * alpha, ROUNDING), _LOWEST_ARGUMENT)
         if ROUNDING.is_fp32():
             value, slope = _times_sigmoid(x, z)
         else:
@@ -40,9 +40,9 @@ def of_gate(
             value = rounded(value, ROUNDING)
             value = tl.where(stepwise, rounded(x * value, ROUNDING), value)
         clamped = (gate > gate_limit) | (value > silu_limit)
-        value = _at_most(value, silu_limit)
+        value = min_nan(value, silu_limit)
     else:
-        z = _at_least(gate, _LOWEST_ARGUMENT)
+        z = max_nan(gate, _LOWEST_ARGUMENT)
         value, slope = _times_sigmoid(z, z)
         value, clamped = rounded(value, ROUNDING), tl.zeros(gate.shape, tl.int1)
     return value, slope, clamped
@@ -75,11 +75,6 @@ def gate_gradient(
 
 
 @triton.jit
-def rounded(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
-    return x.to(ROUNDING).to(tl.float32)
-
-
-@triton.jit
 def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
     """x * sigmoid(z), and the derivative of z * sigmoid(z).
 
@@ -87,7 +82,7 @@ def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
     """
     shifted = tl.fma(z, LOG2E, _LIFTED_ROUNDER)
     k = shifted - _LIFTED_ROUNDER
-    r = tl.fma(k, _LN2_LOW, tl.fma(k, _LN2_HIGH, _negated(z)))
+    r = tl.fma(k, _LN2_LOW, tl.fma(k, _LN2_HIGH, negated(z)))
     p = tl.fma(r, _C6, _C5)
     p = tl.fma(p, r, _C4)
     p = tl.fma(p, r, _C3)
@@ -98,34 +93,18 @@ def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
     denominator = tl.fma(lifted, _UNLIFT, p)
     seed = -denominator.to(tl.int32, bitcast=True) + _RECIPROCAL_SEED
     seed = seed.to(tl.float32, bitcast=True)
-    error = tl.fma(_negated(denominator), seed, 1.0)
+    error = tl.fma(negated(denominator), seed, 1.0)
     reciprocal = tl.fma(seed, tl.fma(error, error, error), seed)  # good to 13 bits
 
     numerator = x * lifted
     rough = numerator * reciprocal
-    quotient = tl.fma(_negated(tl.fma(denominator, rough, _negated(numerator))), reciprocal, rough)
+    quotient = tl.fma(negated(tl.fma(denominator, rough, negated(numerator))), reciprocal, rough)
 
-    fine = tl.fma(reciprocal, tl.fma(_negated(denominator), reciprocal, 1.0), reciprocal)
+    fine = tl.fma(reciprocal, tl.fma(negated(denominator), reciprocal, 1.0), reciprocal)
     slope = lifted * fine * tl.fma(z, p * fine, 1.0) * _UNLIFT
     return tl.where(z > _SATURATION, x, quotient * _UNLIFT), tl.where(z > _SATURATION, 1.0, slope)
 
 
 @triton.jit
-def _negated(x: tl.tensor) -> tl.tensor:
-    """Triton's `-x` is `0 - x`, which loses -0 and costs an instruction."""
-    return x * -1.0
-
-
-@triton.jit
-def _at_least(x: tl.tensor, low: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, low, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _at_most(x: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(x, high, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _clamped(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return _at_most(_at_least(x, low), high)
+    return min_nan(max_nan(x, low), high)

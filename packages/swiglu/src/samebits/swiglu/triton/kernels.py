@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from samebits.core.numerics import f32
-from samebits.core.triton import Kernel, RowsArgument
+from samebits.core.triton import TRITON_DTYPES, Kernel, RowsArgument
 from samebits.swiglu.calls import Activate, ActivateGrad, Activation, Grads, is_variant
 from samebits.swiglu.triton.elements import gate_gradient, of_gate, of_up
 from samebits.swiglu.triton.tiles import across, load, locate, plan, store
-
-_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def activate(call: Activate, out: Activation) -> None:
@@ -34,7 +31,7 @@ def _formula(call: Activate | ActivateGrad) -> dict[str, Any]:
         "limit": call.limit,
         "limit_after_silu": int(call.limit_after_silu),
         "VARIANT": is_variant(call),
-        "ROUNDING": _TYPES[call.gate.dtype] if call.eager else tl.float32,
+        "ROUNDING": TRITON_DTYPES[call.gate.dtype] if call.eager else tl.float32,
     }
 
 
