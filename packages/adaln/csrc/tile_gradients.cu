@@ -1,10 +1,9 @@
 // Backward in one pass. A block takes the tokens of one bank in one tile, in order. A thread keeps
 // eight columns throughout, so its sums stay in registers, and it copies its own columns of later
 // tokens to shared memory meanwhile, so those copies need no barrier.
-#include <cuda_pipeline.h>
-
 #include "gradient.cuh"
 #include "samebits/launch.cuh"
+#include "samebits/sm90/cp_async.cuh"
 
 namespace samebits::adaln {
 namespace {
@@ -43,26 +42,14 @@ struct Entry {
   int token;
 };
 
-// 16 bytes. Through L1, two copies that share a sector fetch it once.
-template <bool ThroughL1>
-__device__ __forceinline__ void copy_async(uint4* target, const char* source) {
-  if constexpr (ThroughL1) {
-    const unsigned address = __cvta_generic_to_shared(target);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
-                 : "memory");
-  } else {
-    __pipeline_memcpy_async(target, source, 16);
-  }
-}
-
 __device__ __forceinline__ void wait_for_oldest(int stages) {
   switch (stages) {
     case 2:
-      return __pipeline_wait_prior(1);
+      return sm90::cp_async_wait<1>();
     case 3:
-      return __pipeline_wait_prior(2);
+      return sm90::cp_async_wait<2>();
     default:
-      return __pipeline_wait_prior(kMaxStages - 1);
+      return sm90::cp_async_wait<kMaxStages - 1>();
   }
 }
 
@@ -83,6 +70,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   using In = Inputs<Norm, GateCopy, Residual>;
   constexpr Dtype kType = kDtype<T>;
   constexpr int kParts = sizeof(T) / 2;  // of 16 bytes in a vector
+  // A float32 vector's two copies share a 32-byte sector, which through L1 is fetched once.
+  constexpr auto kCache = kParts == 2 ? sm90::CacheOp::kAlways : sm90::CacheOp::kGlobal;
   constexpr bool kParks = Weighted && Residual;
   extern __shared__ Header shared[];  // then the ring, the parked values and the entries
   const int threads = blockDim.x, stage_size = In::kCount * kParts * threads;
@@ -126,10 +115,10 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (int at = 0; at < In::kCount * kParts; ++at) {
         if (Residual && at / kParts == In::slot(kGradUpdated) && !has_updated) continue;
         const char* source = entries[k].rows[at / kParts] + column * sizeof(T) + at % kParts * 16;
-        copy_async<kParts == 2>(stage + at * threads, source);
+        sm90::cp_async<16, kCache>(stage + at * threads, source);
       }
     }
-    __pipeline_commit();
+    sm90::cp_async_commit();
   };
   uint4* const first_stage = ring + threadIdx.x;
   for (int k = 0; k < stages; ++k) fetch(k, first_stage + k * stage_size);

@@ -1,11 +1,10 @@
 // Forward is bound by reading the logits once: an H100 has about 20 issue slots for each bf16
 // logit, and the contract takes 15 to 18. So a thread keeps a whole group to itself, and nothing
 // crosses threads until its share of the row is done.
-#include <cooperative_groups.h>
-
 #include "accumulator.cuh"
 #include "rows.cuh"
 #include "samebits/launch.cuh"
+#include "samebits/sm90/cluster.cuh"
 
 namespace samebits::logprob {
 namespace {
@@ -26,10 +25,9 @@ __device__ __forceinline__ bool merge_row(Summary<Stats>& summary, Summary<Stats
     __syncthreads();
   } else {
 #if __CUDA_ARCH__ >= 900
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.barrier_wait();  // the first block has started, so its shared memory exists
-    if (lane == 0) cluster.map_shared_rank(parts, 0)[part] = summary;
-    cluster.sync();
+    sm90::cluster_wait();  // the first block has started, so its shared memory exists
+    if (lane == 0) sm90::map_shared_rank(parts, 0)[part] = summary;
+    sm90::cluster_sync();
 #endif
   }
   if (part != 0) return false;
@@ -45,7 +43,7 @@ __global__ void __launch_bounds__(kMaxThreads, Capped || (Stats && sizeof(T) == 
     score_kernel(Logits logits, Targets targets, RowOptions options, Scores out,
                  int blocks_per_row) {
 #if __CUDA_ARCH__ >= 900
-  if (blocks_per_row > 1) cooperative_groups::this_cluster().barrier_arrive();
+  if (blocks_per_row > 1) sm90::cluster_arrive();
 #endif
   const int64_t row = blockIdx.x / blocks_per_row;
   const T* start = row_start<const T>(logits.rows, row);
