@@ -6,16 +6,15 @@ namespace samebits::adaln {
 namespace {
 
 template <typename T>
-constexpr bool kNarrow = std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __half>;
+constexpr bool kIs16Bit = std::is_same_v<T, __nv_bfloat16> || std::is_same_v<T, __half>;
 
-// Vectors a thread, one block's width apart. A lone 16-bit row has the fewest bytes to hide a
-// thread's fixed work behind, so it goes to fewer threads: most models' widths are 6 * 2^n
-// or just under.
+// A 16-bit row with no residual has the fewest bytes to hide a thread's fixed costs behind, so each
+// thread takes more of it. Most models' widths are 6 * 2^n, or just under.
 template <typename T, bool Residual>
-constexpr int kSlots = kNarrow<T> && !Residual ? 6 : 4;
+constexpr int kVectorsPerThread = kIs16Bit<T> && !Residual ? 6 : 4;
 
-// -1 for an index outside the table.
-__device__ __forceinline__ int bank_of(const Index& index, int token, int banks) {
+// The token's table row, or -1 if its index is out of range.
+__device__ __forceinline__ int load_bank(const Index& index, int token, int banks) {
   if (!index.data) return 0;
   const unsigned at = token < index.period ? token : unsigned(token) % index.period;
   int64_t bank;
@@ -29,6 +28,8 @@ __device__ __forceinline__ int bank_of(const Index& index, int token, int banks)
   return bank >= 0 && bank < banks ? bank : -1;
 }
 
+// Stores y = values * weight * (1 + scale) + shift for one vector. `eager` rounds each step to y's
+// dtype, as separate PyTorch operations do.
 template <bool Aligned>
 __device__ __forceinline__ void modulate(Float8& values, Row weight, Row scale, Row shift, Row y,
                                          int column, int width, bool eager) {
@@ -57,44 +58,49 @@ __device__ __forceinline__ void modulate(Float8& values, Row weight, Row scale, 
 }
 
 #if __CUDA_ARCH__ >= 900
-constexpr int kTightestBound = 768;
+constexpr int kBoundFor16BitTables = 768;
 #else
-constexpr int kTightestBound = 640;  // Ampere's code would spill at 80 registers
+constexpr int kBoundFor16BitTables = 640;  // Ampere's code would spill at 80 registers
 #endif
 
-// Grid: tokens. T is the type of x and the branch, and U that of the tables; void leaves it open.
-// Blocks have at most 512 threads: the higher bounds hold kernels to 80 and 96 registers.
+// Grid: one block a token. Each thread loads its vectors of the row, adds gate * branch if
+// `Residual`, takes part in the block's sums for the mean and variance, and stores its vectors of
+// y.
+//
+// T is the type of x and the branch, and U that of the tables; void means a run-time dtype. Blocks
+// have at most 512 threads. The larger launch bounds only cap the registers, at 80 and 96.
 template <typename T, typename U, bool Aligned, bool Residual>
-__global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
-                                  : kNarrow<T> ? 640
-                                               : 512,
+__global__ void __launch_bounds__(kIs16Bit<U>   ? kBoundFor16BitTables
+                                  : kIs16Bit<T> ? 640
+                                                : 512,
                                   1) forward_kernel(Forward call) {
   extern __shared__ float4 scratch[];
   __shared__ float result;
   const Tables& tables = call.tables;
   const int token = blockIdx.x, width = call.shape.width;
-  Place place = place_of(call.shape, token);
+  TokenCoord coord = token_coord(call.shape, token);
 
-  RowFragment<Aligned, kSlots<T, Residual>> x{width, dtype_or<T>(call.x.dtype)};
-  RowFragment<Aligned, kSlots<T, Residual>> branch{width, dtype_or<T>(call.branch.dtype)};
-  x.load(row_of<T>(call.x, place));
-  if (Residual) branch.load(row_of<T>(call.branch, place));
-  const int bank = bank_of(call.index, token, call.shape.banks);
-  place.bank = max(bank, 0);
-  TokenState state{0.0f, 0.0f, float(place.bank), bank < 0 ? CUDART_NAN_F : 0.0f};
+  RowFragment<Aligned, kVectorsPerThread<T, Residual>> x{width, dtype_or<T>(call.x.dtype)};
+  RowFragment<Aligned, kVectorsPerThread<T, Residual>> branch{width,
+                                                              dtype_or<T>(call.branch.dtype)};
+  x.load(row_of<T>(call.x, coord));
+  if (Residual) branch.load(row_of<T>(call.branch, coord));
+  const int bank = load_bank(call.index, token, call.shape.banks);
+  coord.bank = max(bank, 0);
+  TokenState state{0.0f, 0.0f, float(coord.bank), bank < 0 ? CUDART_NAN_F : 0.0f};
 
   if constexpr (Residual) {
-    const Row gate = row_of<U>(tables.gate, place), updated = row_of<T>(call.updated, token);
-    x.each_vector([&](int slot, int column) {
+    const Row gate = row_of<U>(tables.gate, coord), updated = row_of<T>(call.updated, token);
+    x.each_vector([&](int v, int column) {
       Float8 product, values;
       load_floats<Aligned>(gate, column, width, product);
-      branch.vectors[slot].to_floats(branch.dtype, values);
+      branch.vectors[v].to_floats(branch.dtype, values);
       each_column([&](int i) { product[i] *= values[i]; });
       if (call.eager) round_to(x.dtype, product);
-      x.vectors[slot].to_floats(x.dtype, values);
+      x.vectors[v].to_floats(x.dtype, values);
       each_column([&](int i) { values[i] = bank < 0 ? CUDART_NAN_F : values[i] + product[i]; });
-      x.vectors[slot].from_floats(x.dtype, values);
-      x.vectors[slot].store(updated, column, width);
+      x.vectors[v].from_floats(x.dtype, values);
+      x.vectors[v].store(updated, column, width);
     });
   }
 
@@ -111,29 +117,28 @@ __global__ void __launch_bounds__(kNarrow<U>   ? kTightestBound
       return 1.0f / sqrtf(sum / width + call.eps) + state.zero;
     });
 
-    const Row scale = row_of<U>(tables.scale, place), shift = row_of<U>(tables.shift, place);
+    const Row scale = row_of<U>(tables.scale, coord), shift = row_of<U>(tables.shift, coord);
     const Row weight = row_of<U>(tables.weight, {}), y = row_of<T>(call.y, token);
     const auto write_y = [&](Row weight_or_null, bool eager) {
-      x.each_vector([&](int slot, int column) {
-        x.vectors[slot].to_floats(x.dtype, values);
-        normalise(values, state);
+      x.each_vector([&](int v, int column) {
+        x.vectors[v].to_floats(x.dtype, values);
+        normalize(values, state);
         modulate<Aligned>(values, weight_or_null, scale, shift, y, column, width, eager);
       });
     };
-    // The tightest case gets a copy of the loop without the options.
-    const bool plain = kNarrow<T> && !Residual && !weight.data && !call.eager;
+    // The least memory-bound case gets its own copy of the loop, with no branches.
+    const bool plain = kIs16Bit<T> && !Residual && !weight.data && !call.eager;
     plain ? write_y({}, false) : write_y(weight, call.eager);
   }
   if (threadIdx.x == 0) call.state[token] = state;
 
-  // Last, when the row's registers are free for all these loads to be in flight together.
-  if (!Residual && call.gate_copy.data && (call.index.data || place.position == 0)) {
-    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : place.sample);
-    x.load(row_of<U>(tables.gate, place));
-    x.each_vector([&](int slot, int column) {
-      if (bank < 0)
-        each_column([&](int i) { x.vectors[slot].words[i] = ~0u; });  // NaN in every type
-      x.vectors[slot].store(copy, column, width);
+  // The gate is copied last, when x's registers are free to hold all its loads at once.
+  if (!Residual && call.gate_copy.data && (call.index.data || coord.position == 0)) {
+    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : coord.sample);
+    x.load(row_of<U>(tables.gate, coord));
+    x.each_vector([&](int v, int column) {
+      if (bank < 0) each_column([&](int i) { x.vectors[v].words[i] = ~0u; });  // NaN in every type
+      x.vectors[v].store(copy, column, width);
     });
   }
 }
@@ -142,30 +147,33 @@ template <typename T, typename U, bool Aligned>
 void launch_forward(const Forward& call, int min_threads, Stream stream) {
   with_flag(call.branch.data != nullptr, [&](auto residual) {
     constexpr bool kResidual = decltype(residual)::value;
-    const int threads = threads_for_row(call.shape.width, kSlots<T, kResidual>, min_threads);
+    const int threads =
+        threads_for_row(call.shape.width, kVectorsPerThread<T, kResidual>, min_threads);
     launch(forward_kernel<T, U, Aligned, kResidual>,
            {call.shape.tokens, threads, threads * int{sizeof(Float8)}}, stream, call);
   });
 }
 
 template <typename T, typename U>
-bool launch_if_typed(const Forward& call, int min_threads, Stream stream) {
+bool launch_if_dtypes_match(const Forward& call, int min_threads, Stream stream) {
   const Tables& tables = call.tables;
-  const bool fits = all_are(kDtype<T>, {call.x, call.branch}) &&
-                    all_are(kDtype<U>, {tables.shift, tables.scale, tables.gate, tables.weight});
-  if (fits) launch_forward<T, U, true>(call, min_threads, stream);
-  return fits;
+  const bool match =
+      all_have_dtype(kDtype<T>, {call.x, call.branch}) &&
+      all_have_dtype(kDtype<U>, {tables.shift, tables.scale, tables.gate, tables.weight});
+  if (match) launch_forward<T, U, true>(call, min_threads, stream);
+  return match;
 }
 
 }  // namespace
 
 void forward(const Forward& call, bool aligned, int min_threads, Stream stream) {
   if (!aligned) return launch_forward<void, void, false>(call, min_threads, stream);
-  // The usual mixes of types have kernels of their own.
-  for (const auto typed :
-       {launch_if_typed<__nv_bfloat16, __nv_bfloat16>, launch_if_typed<__nv_bfloat16, float>,
-        launch_if_typed<__half, __half>, launch_if_typed<float, float>}) {
-    if (typed(call, min_threads, stream)) return;
+  // Common dtype combinations have specialised kernels. The rest branch on dtypes at run time.
+  for (const auto try_launch :
+       {launch_if_dtypes_match<__nv_bfloat16, __nv_bfloat16>,
+        launch_if_dtypes_match<__nv_bfloat16, float>, launch_if_dtypes_match<__half, __half>,
+        launch_if_dtypes_match<float, float>}) {
+    if (try_launch(call, min_threads, stream)) return;
   }
   launch_forward<void, void, true>(call, min_threads, stream);
 }

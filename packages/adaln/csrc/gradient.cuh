@@ -1,4 +1,8 @@
-// The arithmetic of backward, for one vector of one token.
+// What the backward kernels share.
+//
+// A table's gradient is a sum over tokens, which the contract orders in two levels. The tokens are
+// cut into tiles. A fold (a sequential sum) adds the tokens of one tile that use one bank, giving a
+// row of partial sums. A second fold adds those over the tiles.
 #pragma once
 
 #include "tokens.cuh"
@@ -9,7 +13,7 @@ __host__ __device__ inline int64_t fold_count(const Tiling& tiling) {
   return int64_t{tiling.groups} * tiling.tiles * tiling.banks;
 }
 
-// The tokens [first, first + count) that one fold looks through for those of its bank.
+// A first-level fold: it adds those of tokens [first, first + count) that use `bank`.
 struct Fold {
   int first, count, bank;
 
@@ -26,17 +30,17 @@ __device__ __forceinline__ Row partial_row(const Partials& partials, int table, 
   return {reinterpret_cast<char*>(partials.of[table] + fold * width), Dtype::kFloat32};
 }
 
-// The row's means of g and of g * n, where g is the gradient of the normalised value n.
-struct Means {
-  float of_g, of_gn;
+// The row's means of g and of g * n, where g is the gradient of the normalized value n.
+struct RowMeans {
+  float mean_g, mean_gn;
 
-  __device__ Means(const Backward& call, float sum_g, float sum_gn)
-      : of_g(call.centred ? (sum_g + 0.0f) * call.inverse_width : 0.0f),
-        of_gn((sum_gn + 0.0f) * call.inverse_width) {}
+  __device__ RowMeans(const Backward& call, float sum_g, float sum_gn)
+      : mean_g(call.centred ? (sum_g + 0.0f) * call.inverse_width : 0.0f),
+        mean_gn((sum_gn + 0.0f) * call.inverse_width) {}
 
-  // Turns g into the gradient of the norm's input.
-  __device__ __forceinline__ void through_norm(Float8& g, const Float8& n, float rstd) const {
-    each_column([&](int i) { g[i] = ((g[i] - of_g) - n[i] * of_gn) * rstd + 0.0f; });
+  // Replaces g with the gradient of the norm's input. Adding +0 turns -0 into +0.
+  __device__ __forceinline__ void norm_backward(Float8& g, const Float8& n, float rstd) const {
+    each_column([&](int i) { g[i] = ((g[i] - mean_g) - n[i] * mean_gn) * rstd + 0.0f; });
   }
 };
 

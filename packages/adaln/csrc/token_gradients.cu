@@ -1,5 +1,4 @@
-// The inputs' gradients for any width, alignment and mix of dtypes. A block sweeps its token's row
-// twice, the second time from the cache.
+// The general backward for x and the branch: any width, alignment and mix of dtypes.
 #include "gradient.cuh"
 #include "samebits/launch.cuh"
 
@@ -7,22 +6,24 @@ namespace samebits::adaln {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kSpan = kWarp * kRowVector;  // the columns that a warp sums
-constexpr int kMaxSpans = 2 * kWarp;
+constexpr int kWarpColumns = kWarp * kRowVector;  // that a warp sums in one step
+constexpr int kMaxWarpSums = 2 * kWarp;
 
-// Grid: tokens.
+// Grid: one block a token. The block passes over the row twice, a vector a thread at each step. The
+// first pass sums g and g * n, and the second, which reads from the cache, stores the gradients.
+// `per_token` holds the gradients of tables that have a row for each token.
 template <bool Aligned>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    token_kernel(Backward call, TableGrads per_token) {
-  __shared__ float span_sums[kMaxSpans][2];
+    token_gradients_kernel(Backward call, TableGrads per_token) {
+  __shared__ float warp_sums[kMaxWarpSums][2];
   const int token = blockIdx.x, width = call.shape.width, lane = threadIdx.x % kWarp;
   const int first_column = threadIdx.x * kRowVector, step = blockDim.x * kRowVector;
   const TokenState state = call.state[token];
-  const Place place = place_of(call.shape, token, state.bank);
-  const Row x = row_of(call.x, place), grad_y = row_of(call.grad_y, place);
-  const Row scale = row_of(call.tables.scale, place), weight = row_of(call.tables.weight, {});
+  const TokenCoord coord = token_coord(call.shape, token, state.bank);
+  const Row x = row_of(call.x, coord), grad_y = row_of(call.grad_y, coord);
+  const Row scale = row_of(call.tables.scale, coord), weight = row_of(call.tables.weight, {});
 
-  // A table row with one token gets a fold of one term.
+  // Such a gradient is a sum of one term, a * b. Like every fold, it starts from +0.
   const auto write_term = [&](Table table, int column, const Float8& a, auto b) {
     if (!per_token.of[table].data) return;
     Float8 term;
@@ -33,17 +34,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     RowVector<Aligned> raw_x, raw_grad, raw_scale;
     raw_x.load(x, column, width), raw_grad.load(grad_y, column, width);
     raw_scale.load(scale, column, width);
-    Float8 w, factor;
+    Float8 w, scales;
     each_column([&](int i) { w[i] = 1.0f; });
     if (weight.data) load_floats<Aligned>(weight, column, width, w);
     raw_x.to_floats(x.dtype, n), raw_grad.to_floats(grad_y.dtype, g);
-    normalise(n, state);
+    normalize(n, state);
     if (write_terms) {
       write_term(kShift, column, g, [](int) { return 1.0f; });
       write_term(kScale, column, g, [&](int i) { return n[i] * w[i]; });
     }
-    raw_scale.to_floats(scale.dtype, factor);
-    each_column([&](int i) { g[i] = g[i] * (factor[i] + 1.0f) * w[i]; });
+    raw_scale.to_floats(scale.dtype, scales);
+    each_column([&](int i) { g[i] = g[i] * (scales[i] + 1.0f) * w[i]; });
   };
 
   float sum = 0.0f;
@@ -53,41 +54,41 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if (column < width) load_g_and_n(column, g, n, true);
       each_column([&](int i) { n[i] = Aligned || column + i < width ? g[i] * n[i] : 0.0f; });
       sum = warp_pairwise_sums(pairwise_sum(g), pairwise_sum(n));
-      if (lane < 2) span_sums[column / kSpan][lane] = sum;
+      if (lane < 2) warp_sums[column / kWarpColumns][lane] = sum;
     }
     __syncthreads();
-    const auto of_span = [&](int span, int which) {
-      return span * kSpan < width ? span_sums[span][which] : 0.0f;
+    const auto warp_sum = [&](int index, int which) {
+      return index * kWarpColumns < width ? warp_sums[index][which] : 0.0f;
     };
-    sum = warp_pairwise_sums(of_span(2 * lane, 0) + of_span(2 * lane + 1, 0),
-                             of_span(2 * lane, 1) + of_span(2 * lane + 1, 1));
+    sum = warp_pairwise_sums(warp_sum(2 * lane, 0) + warp_sum(2 * lane + 1, 0),
+                             warp_sum(2 * lane, 1) + warp_sum(2 * lane + 1, 1));
   }
   if (!call.grad_x.data) return;
-  const Means means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
+  const RowMeans means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
 
   const Row grad_x = row_of(call.grad_x, token);
   for (int column = first_column; column < width; column += step) {
-    Float8 g = {}, other;
+    Float8 g = {}, operand;
     if (grad_y.data) {
-      load_g_and_n(column, g, other, false);
-      means.through_norm(g, other, state.rstd);
+      load_g_and_n(column, g, operand, false);
+      means.norm_backward(g, operand, state.rstd);
     }
     if (call.branch.data) {
       round_to(grad_x.dtype, g);
       each_column([&](int i) { g[i] += state.zero; });
       if (call.grad_updated.data) {
-        load_floats<Aligned>(row_of(call.grad_updated, place), column, width, other);
-        each_column([&](int i) { g[i] += other[i]; });
+        load_floats<Aligned>(row_of(call.grad_updated, coord), column, width, operand);
+        each_column([&](int i) { g[i] += operand[i]; });
         round_to(grad_x.dtype, g);
       }
       if (per_token.of[kGate].data) {
-        load_floats<Aligned>(row_of(call.branch, place), column, width, other);
-        write_term(kGate, column, g, [&](int i) { return other[i]; });
+        load_floats<Aligned>(row_of(call.branch, coord), column, width, operand);
+        write_term(kGate, column, g, [&](int i) { return operand[i]; });
       }
       if (call.grad_branch.data) {
-        load_floats<Aligned>(row_of(call.tables.gate, place), column, width, other);
-        each_column([&](int i) { other[i] *= g[i]; });
-        store_floats<Aligned>(row_of(call.grad_branch, token), column, width, other);
+        load_floats<Aligned>(row_of(call.tables.gate, coord), column, width, operand);
+        each_column([&](int i) { operand[i] *= g[i]; });
+        store_floats<Aligned>(row_of(call.grad_branch, token), column, width, operand);
       }
     }
     store_floats<Aligned>(grad_x, column, width, g);
@@ -98,10 +99,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void token_gradients(const Backward& call, const TableGrads& per_token, bool aligned,
                      int min_threads, Stream stream) {
-  if (call.shape.width > kMaxSpans * kSpan) throw std::length_error("samebits: row too wide");
+  if (call.shape.width > kMaxWarpSums * kWarpColumns) {
+    throw std::length_error("samebits: row too wide");
+  }
   const int threads = threads_for_row(call.shape.width, 4, min_threads);
-  launch(aligned ? token_kernel<true> : token_kernel<false>, {call.shape.tokens, threads}, stream,
-         call, per_token);
+  launch(aligned ? token_gradients_kernel<true> : token_gradients_kernel<false>,
+         {call.shape.tokens, threads}, stream, call, per_token);
 }
 
 }  // namespace samebits::adaln

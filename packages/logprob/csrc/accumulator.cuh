@@ -1,25 +1,26 @@
-// One thread's running sums over the groups that it reads.
+// One thread's running sums over the groups that it reads: see summary.cuh.
 //
-// The bins live in shared memory as rings: slot `b % 4` holds bin b. Indexing them costs a quarter
-// of the instructions that selecting among registers does.
+// Each sum's bins are a ring buffer in shared memory, with bin b in slot `b % 4`. Indexing shared
+// memory takes a quarter of the instructions that selecting among registers does.
 #pragma once
 
 #include "summary.cuh"
 
 namespace samebits::logprob {
 
-struct Extremes {
-  float smallest;  // or -inf, if finding it isn't worth the instructions
-  float largest;   // NaN if any value is
+struct MinMax {
+  float min_logit;  // -inf unless kPackedMinMax
+  float max_logit;  // NaN if any value is
 };
 
+// 16-bit logits are compared two at a time, which makes the minimum cheap enough to find too.
 template <typename T, bool Capped>
-constexpr bool kComparesPairs = sizeof(T) == 2 && !Capped;
+constexpr bool kPackedMinMax = sizeof(T) == 2 && !Capped;
 
 template <typename T, bool Capped>
-__device__ __forceinline__ Extremes extremes_of(const Packed<T, kGroup>& raw,
+__device__ __forceinline__ MinMax group_min_max(const Packed<T, kGroup>& raw,
                                                 const float (&z)[kGroup]) {
-  if constexpr (kComparesPairs<T, Capped>) {
+  if constexpr (kPackedMinMax<T, Capped>) {
     using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     Pair low = reinterpret_cast<const Pair&>(raw.words[0]), high = low;
 #pragma unroll
@@ -30,24 +31,24 @@ __device__ __forceinline__ Extremes extremes_of(const Packed<T, kGroup>& raw,
     return {fminf(__low2float(low), __high2float(low)),
             max_nan(__low2float(high), __high2float(high))};
   } else {
-    float largest = z[0];
+    float max_logit = z[0];
 #pragma unroll
-    for (float value : z) largest = max_nan(largest, value);
-    return {-CUDART_INF_F, largest};
+    for (float value : z) max_logit = max_nan(max_logit, value);
+    return {-CUDART_INF_F, max_logit};
   }
 }
 
 template <bool Stats>
 class Accumulator {
   static constexpr int kLinear = Summary<Stats>::kLinear;
-  static constexpr int kRings = Stats ? 3 : 1;  // mass, moment, square
+  static constexpr int kSums = Stats ? 3 : 1;  // sum_exp, sum_weighted, sum_squared
 
  public:
-  static constexpr int kBytesPerThread = kRings * kBins * sizeof(int64_t);
+  static constexpr int kBytesPerThread = kSums * kBins * sizeof(int64_t);
 
   __device__ explicit Accumulator(int64_t* block_rings) : rings_(block_rings + threadIdx.x) {
 #pragma unroll
-    for (int i = 0; i < kRings * kBins; ++i) rings_[i * blockDim.x] = 0;
+    for (int i = 0; i < kSums * kBins; ++i) rings_[i * blockDim.x] = 0;
   }
 
   template <typename T, bool Capped>
@@ -57,34 +58,37 @@ class Accumulator {
     raw.to_floats(z);
 #pragma unroll
     for (float& value : z) value = cap(value);
-    const Extremes extremes = extremes_of<T, Capped>(raw, z);
-    largest_ = fmaxf(largest_, fminf(extremes.largest, CUDART_INF_F));
-    if (!(fabsf(extremes.largest) < CUDART_INF_F)) return;
-    const Anchor anchor = anchor_of(extremes.largest, scale);
-    if (anchor.exponent > ceiling_) raise(anchor.exponent);
-    if (anchor.exponent < linear_floor_) return;  // out of reach, as masks of finfo.min are
+    const MinMax range = group_min_max<T, Capped>(raw, z);
+    // fminf turns a NaN into +inf, which later maxima keep.
+    max_logit_ = fmaxf(max_logit_, fminf(range.max_logit, CUDART_INF_F));
+    if (!(fabsf(range.max_logit) < CUDART_INF_F)) return;
+    const Shift shift = group_shift(range.max_logit, scale);
+    if (shift.exponent > max_exponent_) raise_top(shift.exponent);
+    if (shift.exponent < min_exponent_) return;  // below the four bins, as finfo.min masks are
 
-    // Both forms give an ordinary group the same bits, so a warp takes one of them together.
-    const bool ordinary =
-        anchor.pivot == 0.0f && fmaf(extremes.smallest, scale, anchor.offset) >= kUnderflow;
-    const Terms terms = kComparesPairs<T, Capped> && __all_sync(__activemask(), ordinary)
-                            ? group_terms<true>(z, scale, anchor)
-                            : group_terms<false>(z, scale, anchor);
-    slot(0, anchor.exponent >> 4) += terms.mass();
+    // Both paths give the same bits, so the warp votes on one and doesn't diverge.
+    const bool fast =
+        shift.pivot == 0.0f && fmaf(range.min_logit, scale, shift.offset) >= kUnderflow;
+    const GroupSums sums = kPackedMinMax<T, Capped> && __all_sync(__activemask(), fast)
+                               ? group_sums<true>(z, scale, shift)
+                               : group_sums<false>(z, scale, shift);
+    slot(0, shift.exponent >> 4) += sums.sum_exp();
     if constexpr (Stats) {
-      slot(1, anchor.exponent >> 4) += terms.moment();
-      if (anchor.exponent >= square_floor_) slot(2, anchor.exponent >> 3) += terms.square();
+      slot(1, shift.exponent >> 4) += sums.sum_weighted();
+      if (shift.exponent >= min_squared_exponent_) {
+        slot(2, shift.exponent >> 3) += sums.sum_squared();
+      }
     }
   }
 
   __device__ __forceinline__ Summary<Stats> summary() {
-    Summary<Stats> result{largest_, {ceiling_ >> 4, {}}, {ceiling_ >> 3, {}}};
+    Summary<Stats> result{max_logit_, {max_exponent_ >> 4, {}}, {max_exponent_ >> 3, {}}};
 #pragma unroll
-    for (int age = 0; age < kBins; ++age) {
+    for (int depth = 0; depth < kBins; ++depth) {
 #pragma unroll
       for (int i = 0; i < kLinear; ++i)
-        result.linear.sums[age][i] = slot(i, result.linear.top - age);
-      if constexpr (Stats) result.squares.sums[age][0] = slot(2, result.squares.top - age);
+        result.linear.sums[depth][i] = slot(i, result.linear.top - depth);
+      if constexpr (Stats) result.squares.sums[depth][0] = slot(2, result.squares.top - depth);
     }
     return result;
   }
@@ -95,25 +99,25 @@ class Accumulator {
   }
 
   // Makes room for a higher exponent, by clearing the slots that its new bins take over.
-  __device__ __forceinline__ void raise(int64_t exponent) {
-    if (ceiling_ != kNoExponent) {
+  __device__ __forceinline__ void raise_top(int64_t exponent) {
+    if (max_exponent_ != kNoExponent) {
 #pragma unroll
-      for (int ring = 0; ring < kRings; ++ring) {
-        const int shift = ring == 2 ? 3 : 4;
-        const int gap = min((exponent >> shift) - (ceiling_ >> shift), int64_t{kBins});
+      for (int ring = 0; ring < kSums; ++ring) {
+        const int bits = ring == 2 ? 3 : 4;
+        const int gap = min((exponent >> bits) - (max_exponent_ >> bits), int64_t{kBins});
 #pragma unroll 1
-        for (int age = 0; age < gap; ++age) slot(ring, (exponent >> shift) - age) = 0;
+        for (int depth = 0; depth < gap; ++depth) slot(ring, (exponent >> bits) - depth) = 0;
       }
     }
-    ceiling_ = exponent | (Stats ? 7 : 15);
-    linear_floor_ = (exponent | 15) + 1 - 16 * kBins;
-    square_floor_ = (exponent | 7) + 1 - 8 * kBins;
+    max_exponent_ = exponent | (Stats ? 7 : 15);
+    min_exponent_ = (exponent | 15) + 1 - 16 * kBins;
+    min_squared_exponent_ = (exponent | 7) + 1 - 8 * kBins;
   }
 
   int64_t* rings_;
-  float largest_ = -INFINITY;
-  // The exponents that the rings can take as they stand.
-  int64_t ceiling_ = kNoExponent, linear_floor_ = 0, square_floor_ = 0;
+  float max_logit_ = -INFINITY;
+  // The range of exponents that the current bins cover.
+  int64_t max_exponent_ = kNoExponent, min_exponent_ = 0, min_squared_exponent_ = 0;
 };
 
 }  // namespace samebits::logprob

@@ -1,5 +1,4 @@
-// Backward is a copy with arithmetic on the way: each block recomputes one tile of probabilities
-// from its row's state, so no two blocks write the same element.
+// Backward is element-wise and memory-bound: it recomputes the probabilities from the row's state.
 #include "coefficients.cuh"
 #include "samebits/launch.cuh"
 
@@ -7,9 +6,10 @@ namespace samebits::logprob {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kGradientLanes = 1024;  // running sums over a row of a dense upstream gradient
+constexpr int kGradientLanes = 1024;  // interleaved sums, fixed by the contract
 
-// Grid: rows. A block sums one row of log_softmax's upstream gradient, a thread each lane.
+// Grid: one block a row. It sums log_softmax's upstream gradient: each thread adds every 1024th
+// column, and a tree joins the threads.
 __global__ void __launch_bounds__(kGradientLanes)
     dense_sum_kernel(Rows dense, int vocab_size, float* sums) {
   const float* start = row_start<const float>(dense, blockIdx.x);
@@ -20,29 +20,30 @@ __global__ void __launch_bounds__(kGradientLanes)
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-// Grid: rows x tiles. A block writes one tile of the logits' gradient.
+// Grid: rows x tiles. Each thread loads kTileVectors vectors of logits and stores their gradients,
+// possibly over them. `Dense` is for log_softmax, which has an upstream gradient for every column.
 template <typename T, bool Capped, bool Dense>
 __global__ void __launch_bounds__(kThreads, 8)
-    gradient_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
+    backward_kernel(Logits logits, Targets targets, const RowState* states, Upstream upstream,
                     Rows grad, int tiles_per_row) {
   constexpr int N = kPerVector<T>;
   const Tile<T> tile(tiles_per_row);
   const int64_t row = tile.row;
   const RowState state = states[row];
   const T* source = row_start<const T>(logits.rows, row);
-  T* target = row_start<T>(grad, row);
-  const int skew = misalignment(target);
+  T* destination = row_start<T>(grad, row);
+  const int offset = misalignment(destination);
   const int end = state.inverse_temperature != 0.0f ? logits.vocab_size : 0;
-  const int first = tile.first_column(skew);
+  const int first = tile.first_column(offset);
 
   float direct_sum = Dense ? upstream.dense_sums[row] : 0.0f;
-  bool holds_target = false;
+  bool has_target = false;
 #pragma unroll 1
   for (int64_t k = 0; k < targets.per_row; ++k) {
     const int64_t id = target_id(targets, row, k);
-    const float of_target = upstream.logprob[row * targets.per_row + k];
-    direct_sum += id != targets.ignore_index ? of_target : 0.0f;
-    holds_target |= id >= first && id < first + tile.width();
+    const float grad_target = upstream.logprob[row * targets.per_row + k];
+    direct_sum += id != targets.ignore_index ? grad_target : 0.0f;
+    has_target |= id >= first && id < first + tile.width();
   }
   const Coefficients coefficients(upstream, state, row, direct_sum);
   const SoftCap<Capped> cap(logits.cap);
@@ -52,26 +53,26 @@ __global__ void __launch_bounds__(kThreads, 8)
   };
 
   float values[N];
-  // Nearly every tile lies inside its row, is aligned and has no target.
-  const bool regular = first >= 0 && first + tile.width() <= end && misalignment(source) == skew;
-  if (!Dense && regular && !holds_target) {
+  // The fast path, for nearly every tile: inside the row, aligned, and with no target.
+  const bool interior = first >= 0 && first + tile.width() <= end && misalignment(source) == offset;
+  if (!Dense && interior && !has_target) {
     Packed<T, N> raw[kTileVectors];
 #pragma unroll
-    for (int v = 0; v < kTileVectors; ++v) raw[v].load(source + tile.column(v, skew));
+    for (int v = 0; v < kTileVectors; ++v) raw[v].load(source + tile.column(v, offset));
 #pragma unroll
     for (int v = 0; v < kTileVectors; ++v) {
       raw[v].to_floats(values);
 #pragma unroll
       for (float& value : values) value = gradient(value, 0.0f);
       raw[v].from_floats(values);
-      raw[v].store(target + tile.column(v, skew));
+      raw[v].store(destination + tile.column(v, offset));
     }
     return;
   }
 
 #pragma unroll 1
-  for (int v = 0; v < kTileVectors && tile.column(v, skew) < grad.width; ++v) {
-    const int column = tile.column(v, skew);
+  for (int v = 0; v < kTileVectors && tile.column(v, offset) < grad.width; ++v) {
+    const int column = tile.column(v, offset);
     Packed<T, N> vector;
     vector.load_window(source, column, end, masked_logit<T>());
     float direct[N] = {};
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 8)
       Packed<float, N> dense;
       dense.load_window(row_start<const float>(upstream.dense, row), column, end, 0.0f);
       dense.to_floats(direct);
-    } else if (holds_target) {
+    } else if (has_target) {
       add_targets(direct, targets, upstream.logprob, row, column);
     }
     vector.to_floats(values);
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 8)
       values[i] = column + i < end ? gradient(values[i], scaled_direct) : 0.0f;
     }
     vector.from_floats(values);
-    vector.store_window(target, column, static_cast<int>(grad.width));
+    vector.store_window(destination, column, static_cast<int>(grad.width));
   }
 }
 
@@ -107,7 +108,7 @@ void score_backward(const Logits& logits, const Targets& targets, const RowState
     const int tiles = Tile<T>::per_row(grad.width, kThreads);
     with_flag(logits.cap != 0.0f, [&](auto capped) {
       with_flag(is_dense, [&](auto dense) {
-        launch(gradient_kernel<T, decltype(capped)::value, decltype(dense)::value>,
+        launch(backward_kernel<T, decltype(capped)::value, decltype(dense)::value>,
                {grad.count * tiles, kThreads}, stream, logits, targets, state, upstream, grad,
                tiles);
       });

@@ -5,25 +5,27 @@
 
 namespace samebits::logprob {
 
-// The gradient is direct + p * (constant + per_log2 * log2(p) + per_p * p).
+// The gradient is direct + p * (constant + log2_p_coeff * log2(p) + p_coeff * p), each term divided
+// by the temperature. `direct` is the upstream gradient of the logit's own log-prob, which is 0
+// unless it is a target, and `direct_sum` is the row's sum of those.
 struct Coefficients {
-  float constant, per_log2, per_p;
+  float constant, log2_p_coeff, p_coeff;
 
   __device__ Coefficients(const Upstream& upstream, const RowState& state, int64_t row,
                           float direct_sum) {
     const auto or_zero = [row](const float* grad) { return grad ? grad[row] : 0.0f; };
-    const float of_entropy = or_zero(upstream.entropy);
-    const float of_p = or_zero(upstream.sum_p_squared) * 2.0f;
-    constant = (or_zero(upstream.logsumexp) - direct_sum - of_entropy * state.entropy -
-                of_p * state.sum_p_squared) *
+    const float grad_entropy = or_zero(upstream.entropy);
+    const float twice_grad_squared = or_zero(upstream.sum_p_squared) * 2.0f;
+    constant = (or_zero(upstream.logsumexp) - direct_sum - grad_entropy * state.entropy -
+                twice_grad_squared * state.sum_p_squared) *
                state.inverse_temperature;
-    per_log2 = of_entropy * -float(kLn2) * state.inverse_temperature;
-    per_p = of_p * state.inverse_temperature;
+    log2_p_coeff = grad_entropy * -float(kLn2) * state.inverse_temperature;
+    p_coeff = twice_grad_squared * state.inverse_temperature;
   }
 
   __device__ __forceinline__ float gradient(float logprob, float scaled_direct) const {
     const float log2_p = fmaxf(logprob * float(kLog2e), kUnderflow), p = exp2_bounded(log2_p);
-    return fmaf(p, fmaf(per_p, p, fmaf(per_log2, log2_p, constant)), scaled_direct);
+    return fmaf(p, fmaf(p_coeff, p, fmaf(log2_p_coeff, log2_p, constant)), scaled_direct);
   }
 };
 

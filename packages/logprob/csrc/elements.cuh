@@ -30,7 +30,7 @@ struct SoftCap {
 
   __device__ __forceinline__ bool is_small(float x) const { return fabsf(x * inverse) < 1.0f; }
 
-  __device__ __forceinline__ float of_small(float x) const {
+  __device__ __forceinline__ float near_zero(float x) const {
     const float a = x * inverse, square = a * a;
     float series = fmaf(square, -0x1.77ca4cp-12f, 0x1.2d9f4ep-9f);
     series = fmaf(series, square, -0x1.045fdp-7f);
@@ -43,13 +43,13 @@ struct SoftCap {
 
   __device__ __forceinline__ float operator()(float x) const {
     if constexpr (!Capped) return x;
-    if (is_small(x)) return of_small(x);
+    if (is_small(x)) return near_zero(x);
     if (!(x > -CUDART_INF_F)) return x;
     const float growth = exp2_bounded(fminf(fabsf(x * inverse) * float(2 * kLog2e), 64.0f));
     return copysignf(cap - 2.0f * cap / (growth + 1.0f), x);
   }
 
-  // `grad` carried back through the cap, whose result was z.
+  // Multiplies `grad` by the cap's derivative, computed from its output z.
   __device__ __forceinline__ float backward(float grad, float z) const {
     if constexpr (!Capped) return grad;
     const float tanh = z * inverse;
@@ -57,9 +57,10 @@ struct SoftCap {
   }
 };
 
-// The difference is taken in halves, so it can't overflow.
+// (z - max) / temperature - log_sum. Both logits are halved first, so the difference can't
+// overflow.
 __device__ __forceinline__ float log_probability(float z, const RowState& state) {
-  return fmaf(fmaf(z, 0.5f, state.largest * -0.5f), state.inverse_temperature * 2.0f,
+  return fmaf(fmaf(z, 0.5f, state.max_logit * -0.5f), state.inverse_temperature * 2.0f,
               0.0f - state.log_sum);
 }
 
@@ -72,7 +73,7 @@ struct Tile {
   int64_t row;
   int index;
 
-  // Tiles may start up to a vector before the row, to line up with the output's alignment.
+  // Tiles start `offset` elements before the row, where the output is 16-byte aligned.
   __host__ __device__ static int per_row(int64_t width, int threads) {
     return ceil_div(width + kStep - 1, threads * kTileVectors * kStep);
   }
@@ -81,9 +82,9 @@ struct Tile {
       : row(blockIdx.x / tiles_per_row), index(blockIdx.x % tiles_per_row) {}
 
   __device__ int width() const { return blockDim.x * kTileVectors * kStep; }
-  __device__ int first_column(int skew) const { return index * width() - skew; }
-  __device__ int column(int vector, int skew) const {
-    return first_column(skew) + (vector * blockDim.x + threadIdx.x) * kStep;
+  __device__ int first_column(int offset) const { return index * width() - offset; }
+  __device__ int column(int vector, int offset) const {
+    return first_column(offset) + (vector * blockDim.x + threadIdx.x) * kStep;
   }
 };
 

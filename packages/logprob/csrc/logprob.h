@@ -24,9 +24,9 @@ struct RowOptions {
   float temperature;
 };
 
-// All that backward needs of a row. A skipped row is all 0, and a bad one all NaN.
+// All that backward needs of a row. A skipped row is all 0, and an invalid one all NaN.
 struct RowState {
-  float largest, log_sum, inverse_temperature, entropy, sum_p_squared;
+  float max_logit, log_sum, inverse_temperature, entropy, sum_p_squared;
 };
 
 struct Scores {
@@ -38,6 +38,7 @@ struct LaunchShape {
   int threads, blocks_per_row;
 };
 
+// The outputs' gradients.
 struct Upstream {
   const float *logprob, *entropy, *logsumexp, *sum_p_squared;
   Rows dense;         // replaces `logprob` for log_softmax
@@ -47,9 +48,9 @@ struct Upstream {
 // Blocks of a row merge through a cluster, which needs code compiled for sm_90 or later.
 int max_blocks_per_row(int device);
 
-// With `whole_rows`, `out.logprob` gets log_softmax in place of the targets' values.
+// With `log_softmax`, `out.logprob` gets every column's log-prob in place of the targets'.
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,
-           const Scores& out, bool whole_rows, const LaunchShape& shape, Stream stream);
+           const Scores& out, bool log_softmax, const LaunchShape& shape, Stream stream);
 
 void score_backward(const Logits& logits, const Targets& targets, const RowState* state,
                     const Upstream& upstream, const Rows& grad, Stream stream);

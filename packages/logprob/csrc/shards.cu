@@ -1,4 +1,5 @@
-// Vocabulary shards: a row's sums become a message, and all shards' messages become its scores.
+// Vocabulary shards. Each shard reduces a row to a message (see message.cuh). After an all-gather,
+// merging the messages gives the unsharded bits.
 #include "accumulator.cuh"
 #include "message.cuh"
 #include "rows.cuh"
@@ -9,7 +10,9 @@ namespace {
 
 constexpr int kSumThreads = 128;
 
-// Grid: rows x splits, with one split a warp. Threads take the shard's whole groups in turn.
+// Grid: one warp for each row and split. The warps of a row stride over the groups that lie wholly
+// in the shard, and each stores its sums. Split 0 also copies the boundary groups and the targets'
+// logits into the message.
 template <typename T, bool Stats, bool Capped>
 __global__ void __launch_bounds__(kSumThreads)
     sum_shard_kernel(Logits logits, Targets targets, RowOptions options, Shard shard) {
@@ -17,7 +20,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const int64_t row = part / shard.splits;
   if (row >= logits.rows.count) return;
   const RowStatus status = row_status(targets, options, row);
-  if (!status.live || status.bad) return;
+  if (!status.active || status.invalid) return;
   const int split = part % shard.splits, lane = threadIdx.x % kWarp;
   const int width = shard.stop - shard.start, head = min(-shard.start & (kGroup - 1), width);
   const int body_end = width - (width - head) % kGroup;
@@ -54,7 +57,7 @@ __global__ void __launch_bounds__(kSumThreads)
   }
 }
 
-// The merge of `count` parts, `stride` words apart, spread over the warp's lanes.
+// Each lane merges every 32nd of `count` parts, which lie `stride` words apart.
 template <bool Stats>
 __device__ __forceinline__ Summary<Stats> load_parts(const int64_t* parts, int count,
                                                      int64_t stride, float scale) {
@@ -66,12 +69,12 @@ __device__ __forceinline__ Summary<Stats> load_parts(const int64_t* parts, int c
   return summary;
 }
 
-// Grid: rows, a warp each.
+// Grid: one warp a row. It merges the splits' sums, and lane 0 stores them in the message.
 __global__ void __launch_bounds__(kWarp)
-    seal_kernel(Targets targets, RowOptions options, Shard shard) {
+    finalize_messages_kernel(Targets targets, RowOptions options, Shard shard) {
   const int64_t row = blockIdx.x;
   const RowStatus status = row_status(targets, options, row);
-  const int count = status.live && !status.bad ? shard.splits : 0;
+  const int count = status.active && !status.invalid ? shard.splits : 0;
   const int64_t* parts = shard.parts + row * shard.splits * kPartWords;
   Summary<true> summary = load_parts<true>(parts, count, kPartWords, status.scale());
   summary.merge_warp(status.scale());
@@ -87,9 +90,9 @@ struct Messages {
   int64_t stride;
   int count;
 
-  __device__ const int64_t* of(int shard) const { return first + shard * stride; }
-  __device__ int start(int shard) const { return of(shard)[kStart]; }
-  __device__ int stop(int shard) const { return of(shard)[kStop]; }
+  __device__ const int64_t* words(int shard) const { return first + shard * stride; }
+  __device__ int start(int shard) const { return words(shard)[kStart]; }
+  __device__ int stop(int shard) const { return words(shard)[kStop]; }
 
   // Whether a group starts in the shard and ends after it.
   __device__ bool has_tail(int shard) const {
@@ -97,13 +100,14 @@ struct Messages {
   }
 
   // That group: the shard's tail, completed by the heads of the shards after it.
-  __device__ __forceinline__ void load_cut_group(float (&z)[kGroup], int shard) const {
+  __device__ __forceinline__ void load_split_group(float (&z)[kGroup], int shard) const {
     const int first_id = stop(shard) / kGroup * kGroup;
 #pragma unroll
     for (float& value : z) value = -CUDART_INF_F;
 #pragma unroll 1
     for (int at = shard; at < count && start(at) < first_id + kGroup; ++at) {
-      const float* edge = reinterpret_cast<const float*>(of(at) + kEdges) + (at == shard) * kGroup;
+      const float* edge =
+          reinterpret_cast<const float*>(words(at) + kEdges) + (at == shard) * kGroup;
       const int from = start(at) - first_id, to = stop(at) - first_id;
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) z[i] = i >= from && i < to ? edge[i] : z[i];
@@ -111,37 +115,38 @@ struct Messages {
   }
 };
 
-// Grid: rows, a warp each, whose lanes take the shards in turn.
+// Grid: one warp a row. Its lanes stride over the shards, adding each one's sums and the group that
+// its upper boundary splits. The warp then merges them and stores the row's outputs.
 template <bool Stats>
 __global__ void __launch_bounds__(kWarp)
-    merge_kernel(Messages messages, int vocab_size, Targets targets, RowOptions options,
-                 Scores out) {
+    merge_messages_kernel(Messages messages, int vocab_size, Targets targets, RowOptions options,
+                          Scores out) {
   const int64_t row = blockIdx.x;
   messages.first = message_of(messages.first, row, targets);
   const int end = messages.stop(messages.count - 1);
   RowStatus status = row_status(targets, options, row, max(end, 0));
-  bool misplaced = vocab_size != 0 && vocab_size != end;
+  bool not_contiguous = vocab_size != 0 && vocab_size != end;
 #pragma unroll 1
   for (int shard = threadIdx.x; shard < messages.count; shard += kWarp) {
-    misplaced |= messages.start(shard) != (shard == 0 ? 0 : messages.stop(shard - 1));
+    not_contiguous |= messages.start(shard) != (shard == 0 ? 0 : messages.stop(shard - 1));
   }
-  status.bad |= __any_sync(kAllLanes, misplaced);
+  status.invalid |= __any_sync(kAllLanes, not_contiguous);
 
   const float scale = status.scale();
-  const int count = status.live && !status.bad ? messages.count : 0;
+  const int count = status.active && !status.invalid ? messages.count : 0;
   Summary<Stats> summary = load_parts<Stats>(messages.first, count, messages.stride, scale);
 #pragma unroll 1
   for (int shard = threadIdx.x; shard < count; shard += kWarp) {
     if (!messages.has_tail(shard)) continue;
     float z[kGroup];
-    messages.load_cut_group(z, shard);
+    messages.load_split_group(z, shard);
     add_group(summary, z, scale);
   }
   summary.merge_warp(scale);
   write_scores(summary, status, targets, out, row, [&](int64_t k, int64_t id) {
     int shard = 0;
     while (id >= messages.stop(shard)) ++shard;
-    return __int_as_float(static_cast<int>(messages.of(shard)[kPicked + k]));
+    return __int_as_float(static_cast<int>(messages.words(shard)[kPicked + k]));
   });
 }
 
@@ -160,9 +165,9 @@ void sum_shard(const Logits& logits, const Targets& targets, const RowOptions& o
   });
 }
 
-void seal_messages(int64_t rows, const Targets& targets, const RowOptions& options,
-                   const Shard& shard, Stream stream) {
-  launch(seal_kernel, {rows, kWarp}, stream, targets, options, shard);
+void finalize_messages(int64_t rows, const Targets& targets, const RowOptions& options,
+                       const Shard& shard, Stream stream) {
+  launch(finalize_messages_kernel, {rows, kWarp}, stream, targets, options, shard);
 }
 
 void merge_messages(const int64_t* messages, int shards, int64_t rows, int vocab_size,
@@ -170,8 +175,8 @@ void merge_messages(const int64_t* messages, int shards, int64_t rows, int vocab
                     Stream stream) {
   const Messages all{messages, rows * (kPicked + targets.per_row), shards};
   with_flag(out.entropy != nullptr, [&](auto stats) {
-    launch(merge_kernel<decltype(stats)::value>, {rows, kWarp}, stream, all, vocab_size, targets,
-           options, out);
+    launch(merge_messages_kernel<decltype(stats)::value>, {rows, kWarp}, stream, all, vocab_size,
+           targets, options, out);
   });
 }
 

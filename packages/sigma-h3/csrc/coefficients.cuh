@@ -1,5 +1,5 @@
-// The few numbers that a sample's step needs: the twin of reference/coefficients.py.
-// All are NaN for a sample that has no such step.
+// A sample's scalar coefficients for one step, as in reference/coefficients.py. An invalid step
+// index or timestep makes them NaN.
 #pragma once
 
 #include "samebits/memory.cuh"
@@ -11,6 +11,7 @@ namespace samebits::sigma_h3 {
 constexpr float kNearlyOne = 1.0f - 0x1p-16f;
 constexpr float kMinTimestep = -0x1p-8f;
 
+// A step goes from `sigma` to `next`.
 struct Interval {
   float sigma, next;
   bool is_first;
@@ -30,12 +31,12 @@ struct Interval {
   }
 };
 
-// An update moves the sample by `reach * velocity`, and mixes two terms with weights `a` and `b`.
+// An update moves the sample by `dt * velocity`, and mixes two terms with weights `a` and `b`.
 struct Weights {
-  float reach, a, b;
+  float dt, a, b;
 };
 
-__device__ __forceinline__ Weights weights_of(Form form, const Rule& rule, int64_t sample) {
+__device__ __forceinline__ Weights step_weights(Form form, const Rule& rule, int64_t sample) {
   const Dtype dtype = rule.sample_dtype;
   if (form == Form::kScaleNoise) {
     const Timesteps& timesteps = rule.timesteps;
@@ -44,30 +45,32 @@ __device__ __forceinline__ Weights weights_of(Form form, const Rule& rule, int64
     const float t = given >= kMinTimestep && given <= 1.0f ? rounded(dtype, given) : CUDART_NAN_F;
     return {0.0f, t, rounded(dtype, 1.0f - t)};
   }
-  const Interval at(rule.steps, sample);
-  if (form == Form::kVelocity) return {at.sigma - at.next, at.sigma * 0.0f + 1.0f, 0.0f};
-  if (form == Form::kStochastic) return {at.sigma, 1.0f - at.next, at.next};
-  const float ratio = at.next / at.sigma;
-  return {rounded(dtype, 1.0f - rounded(dtype, 1.0f - at.sigma)), ratio, 1.0f - ratio};
+  const Interval interval(rule.steps, sample);
+  if (form == Form::kVelocity)
+    return {interval.sigma - interval.next, interval.sigma * 0.0f + 1.0f, 0.0f};
+  if (form == Form::kStochastic) return {interval.sigma, 1.0f - interval.next, interval.next};
+  const float ratio = interval.next / interval.sigma;
+  return {rounded(dtype, 1.0f - rounded(dtype, 1.0f - interval.sigma)), ratio, 1.0f - ratio};
 }
 
-// The next sample is normal, with mean `of_sample * sample + of_velocity * velocity`.
+// The next sample is normal, with mean `sample_coeff * sample + velocity_coeff * velocity`.
 struct Gaussian {
-  float of_sample, of_velocity, std;
+  float sample_coeff, velocity_coeff, std;
 
   __device__ __forceinline__ Gaussian(const Sde& sde, int64_t sample) {
-    const Interval at(sde.steps, sample);
-    const float h = at.sigma - at.next, clean = 1.0f - at.sigma;
-    const float of_flow = at.is_first && at.sigma >= kNearlyOne ? 1.0f - at.next : clean;
-    const float denominator = sde.kind == Kind::kFlowGrpo ? of_flow : at.sigma;
+    const Interval interval(sde.steps, sample);
+    const float h = interval.sigma - interval.next, one_minus_sigma = 1.0f - interval.sigma;
+    const float flow_denominator =
+        interval.is_first && interval.sigma >= kNearlyOne ? 1.0f - interval.next : one_minus_sigma;
+    const float denominator = sde.kind == Kind::kFlowGrpo ? flow_denominator : interval.sigma;
     const float k = sde.noise_level * sde.noise_level / denominator;
-    const float variance = k * at.sigma * h;
-    of_sample = 1.0f - 0.5f * k * h;
-    of_velocity = h * (1.0f + 0.5f * k * clean);
+    const float variance = k * interval.sigma * h;
+    sample_coeff = 1.0f - 0.5f * k * h;
+    velocity_coeff = h * (1.0f + 0.5f * k * one_minus_sigma);
     std = sqrtf(variance);
-    const bool finite = fabsf(of_sample) + fabsf(of_velocity) + variance < CUDART_INF_F;
-    if (!(h > 0.0f && at.next >= 0.0f && variance > 0.0f && finite)) {
-      of_sample = of_velocity = std = CUDART_NAN_F;
+    const bool finite = fabsf(sample_coeff) + fabsf(velocity_coeff) + variance < CUDART_INF_F;
+    if (!(h > 0.0f && interval.next >= 0.0f && variance > 0.0f && finite)) {
+      sample_coeff = velocity_coeff = std = CUDART_NAN_F;
     }
   }
 };

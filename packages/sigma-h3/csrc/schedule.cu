@@ -1,5 +1,6 @@
-// A point costs a few instructions and no read, so kernels recompute points instead of passing
-// them on: one pass counts those that stay, and a second writes them where the counts say.
+// Builds the sigma schedule, dropping each point that equals the one before it. This is a stream
+// compaction in two passes: count, then write. Both compute the points, which is cheaper than a
+// load.
 #include "samebits/launch.cuh"
 #include "samebits/memory.cuh"
 #include "sigma_h3.h"
@@ -17,24 +18,24 @@ __device__ __forceinline__ float sigma_at(const Points& points, int i) {
 }
 
 // A warp takes consecutive points, 32 in each round.
-__device__ __forceinline__ int point_of(int round) {
+__device__ __forceinline__ int point_index(int round) {
   return blockIdx.x * kTile + (threadIdx.x / kWarp * kRounds + round) * kWarp + threadIdx.x % kWarp;
 }
 
 // The lanes whose point differs from the one before it.
-__device__ __forceinline__ unsigned lanes_that_stay(const Points& points, int i, float sigma) {
+__device__ __forceinline__ unsigned distinct_lanes(const Points& points, int i, float sigma) {
   return __ballot_sync(kAllLanes, i < points.count && (i == 0 || sigma != sigma_at(points, i - 1)));
 }
 
-// Adds up a value that each warp has, over the warps below `end`. Call it once for each `shared`.
-__device__ __forceinline__ int sum_of_warps(int value, int end, int (&shared)[kWarps]) {
+// Sums one value a warp over warps [0, end). Each call needs its own `shared`.
+__device__ __forceinline__ int sum_over_warps(int value, int end, int (&shared)[kWarps]) {
   const int lane = threadIdx.x % kWarp;
   if (lane == 0) shared[threadIdx.x / kWarp] = value;
   __syncthreads();
   return __reduce_add_sync(kAllLanes, lane < end ? shared[lane] : 0);
 }
 
-// Grid: points / kThreads. A thread writes one point.
+// Grid: one thread a point. For schedules that are known to have no duplicates.
 __global__ void __launch_bounds__(kThreads) write_all_kernel(Points points, Schedule out) {
   const int i = blockIdx.x * kThreads + threadIdx.x;
   const float sigma = sigma_at(points, i);
@@ -42,20 +43,21 @@ __global__ void __launch_bounds__(kThreads) write_all_kernel(Points points, Sche
   if (i < points.count - 1) out.timesteps[i] = 1.0f - sigma;
 }
 
-// Grid: tiles. A block counts the points of its tile that stay.
+// Grid: one block a tile. Each warp counts its distinct points, and the block adds the counts.
 __global__ void __launch_bounds__(kThreads) count_kernel(Points points, int* tile_counts) {
   __shared__ int counts[kWarps];
   int count = 0;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const int i = point_of(round);
-    count += __popc(lanes_that_stay(points, i, sigma_at(points, i)));
+    const int i = point_index(round);
+    count += __popc(distinct_lanes(points, i, sigma_at(points, i)));
   }
-  count = sum_of_warps(count, kWarps, counts);
+  count = sum_over_warps(count, kWarps, counts);
   if (threadIdx.x == 0) tile_counts[blockIdx.x] = count;
 }
 
-// Grid: tiles. A block writes the points of its tile that stay, after those of earlier tiles.
+// Grid: one block a tile. Each warp writes its distinct points, at the offset that the counts of
+// earlier tiles and warps give.
 __global__ void __launch_bounds__(kThreads) write_distinct_kernel(Points points, Schedule out) {
   __shared__ int earlier_tiles[kWarps], earlier_warps[kWarps];
   int earlier = 0;
@@ -64,30 +66,30 @@ __global__ void __launch_bounds__(kThreads) write_distinct_kernel(Points points,
   }
 
   float sigmas[kRounds];
-  unsigned staying[kRounds];
+  unsigned distinct[kRounds];
   int count = 0;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    sigmas[round] = sigma_at(points, point_of(round));
-    staying[round] = lanes_that_stay(points, point_of(round), sigmas[round]);
-    count += __popc(staying[round]);
+    sigmas[round] = sigma_at(points, point_index(round));
+    distinct[round] = distinct_lanes(points, point_index(round), sigmas[round]);
+    count += __popc(distinct[round]);
   }
-  int next = sum_of_warps(__reduce_add_sync(kAllLanes, earlier), kWarps, earlier_tiles) +
-             sum_of_warps(count, threadIdx.x / kWarp, earlier_warps);
+  int next = sum_over_warps(__reduce_add_sync(kAllLanes, earlier), kWarps, earlier_tiles) +
+             sum_over_warps(count, threadIdx.x / kWarp, earlier_warps);
 
   const unsigned lane_bit = 1u << threadIdx.x % kWarp;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    if (staying[round] & lane_bit) {
-      const int slot = next + __popc(staying[round] & (lane_bit - 1));
+    if (distinct[round] & lane_bit) {
+      const int slot = next + __popc(distinct[round] & (lane_bit - 1));
       out.sigmas[slot] = sigmas[round];
-      if (point_of(round) < points.count - 1) {
+      if (point_index(round) < points.count - 1) {
         out.timesteps[slot] = 1.0f - sigmas[round];
       } else {
-        *out.length = slot + 1;  // the last point is the only zero, so it always stays
+        *out.length = slot + 1;  // the last point is the only zero, so it is never dropped
       }
     }
-    next += __popc(staying[round]);
+    next += __popc(distinct[round]);
   }
 }
 

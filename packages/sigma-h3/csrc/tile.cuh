@@ -1,7 +1,9 @@
-// A block works on one tile of one sample, and a thread on four quads of four values.
+// Loads and stores of a tile: 2048 consecutive values of one sample, which a block works on. Each
+// thread has four vectors of four values, and a vector is one coalesced access in any dtype.
 //
-// Each tensor has its own dtype. Branching on it once a tile costs less than a kernel for every
-// combination would, and a quad is one coalesced access whatever its type.
+// Dtypes are run-time values, since one branch a tile costs less than a kernel for each
+// combination. Kernels take `Rows` as __grid_constant__, so that passing their address copies
+// nothing.
 #pragma once
 
 #include "samebits/launch.cuh"
@@ -10,19 +12,16 @@
 
 namespace samebits::sigma_h3 {
 
-constexpr int kThreads = 128, kQuad = 4, kQuads = 4, kValues = kQuad * kQuads;
+constexpr int kThreads = 128, kVector = 4, kVectors = 4, kValues = kVector * kVectors;
 constexpr int kTile = kThreads * kValues;
 static_assert(kTile == 2048, "as TILE in contract.py");
 
-using Values = float[kValues];
+using Fragment = float[kValues];
 
 template <typename Body>
-__device__ __forceinline__ void for_each(Body body) {
+__device__ __forceinline__ void each_value(Body body) {
   unrolled<kValues>(body);
 }
-
-// Lets device functions take a parameter's address without copying it to the stack.
-#define SAMEBITS_IN_PLACE const __grid_constant__
 
 inline Grid grid_of_tiles(const Batch& batch) {
   return {batch.samples * ceil_div(batch.size, kTile), kThreads};
@@ -30,69 +29,73 @@ inline Grid grid_of_tiles(const Batch& batch) {
 
 struct Tile {
   int64_t sample;
-  int64_t in_sample, in_batch;  // the number of its first value
-  int count;
+  int64_t sample_offset, batch_offset;  // of its first value
+  int count;                            // below kTile in a sample's last tile
 
   __device__ __forceinline__ explicit Tile(const Batch& batch) {
     const unsigned tiles = ceil_div(batch.size, kTile);
     sample = blockIdx.x / tiles;
-    in_sample = static_cast<int64_t>(blockIdx.x % tiles) * kTile;
-    in_batch = sample * batch.size + in_sample;
-    count = min(batch.size - in_sample, int64_t{kTile});
+    sample_offset = static_cast<int64_t>(blockIdx.x % tiles) * kTile;
+    batch_offset = sample * batch.size + sample_offset;
+    count = min(batch.size - sample_offset, int64_t{kTile});
   }
 
   // Where in the tile this thread's value `i` lies.
   static __device__ __forceinline__ int position(int i) {
-    return (i / kQuad * kThreads + threadIdx.x) * kQuad + i % kQuad;
+    return (i / kVector * kThreads + threadIdx.x) * kVector + i % kVector;
   }
 
   template <typename Bits>
-  __device__ __forceinline__ bool has_whole_quads_at(const Bits* start) const {
-    return reinterpret_cast<uintptr_t>(start) % (kQuad * sizeof(Bits)) == 0 && count % kQuad == 0;
+  __device__ __forceinline__ bool is_vectorizable(const Bits* start) const {
+    return reinterpret_cast<uintptr_t>(start) % (kVector * sizeof(Bits)) == 0 &&
+           count % kVector == 0;
   }
 };
 
+// For a strided view, whose samples span several rows. `value` counts in row-major order.
 template <typename Bits>
 __device__ __noinline__ const Bits* address_in_view(const Rows& rows, int64_t value) {
   const int64_t row = value / rows.width;
   return row_start<const Bits>(rows, row) + (value - row * rows.width);
 }
 
-// A thread's share of an input, as stored: nothing waits for memory until `to_floats`.
-// Values past the tile's end are 0, as are all those of an absent tensor.
+// A thread's values of an input, in their stored dtype: nothing waits for a load until `to_floats`.
+// Values past the tile's end are 0, as are all those of an absent tensor. `Dense` says that each
+// sample is contiguous.
 template <bool Dense>
-class Input {
+class InputFragment {
  public:
-  __device__ __forceinline__ Input(const Rows& rows, const Tile& tile, bool wanted = true)
+  __device__ __forceinline__ InputFragment(const Rows& rows, const Tile& tile, bool enabled = true)
       : dtype_(rows.dtype) {
-    if (!wanted || rows.data == nullptr) return;
+    if (!enabled || rows.data == nullptr) return;
     dtype_ == Dtype::kFloat32 ? load<uint32_t>(rows, tile) : load<uint16_t>(rows, tile);
   }
 
-  __device__ __forceinline__ void to_floats(Values& values) const {
+  __device__ __forceinline__ void to_floats(Fragment& values) const {
     unpack_all(dtype_, words_, values);
   }
 
  private:
   template <typename Bits>
   __device__ __forceinline__ void load(const Rows& rows, const Tile& tile) {
-    const Bits* start = Dense ? row_start<const Bits>(rows, tile.sample) + tile.in_sample : nullptr;
+    const Bits* start =
+        Dense ? row_start<const Bits>(rows, tile.sample) + tile.sample_offset : nullptr;
     const auto address = [&](int i) {
       const int position = Tile::position(i);
-      return Dense ? start + position : address_in_view<Bits>(rows, tile.in_batch + position);
+      return Dense ? start + position : address_in_view<Bits>(rows, tile.batch_offset + position);
     };
-    if (Dense ? tile.has_whole_quads_at(start) : is_aligned<Bits>(rows)) {
-      using Quad = std::conditional_t<sizeof(Bits) == 4, uint4, uint2>;
+    if (Dense ? tile.is_vectorizable(start) : is_aligned<Bits>(rows)) {
+      using Vector = std::conditional_t<sizeof(Bits) == 4, uint4, uint2>;
 #pragma unroll
-      for (int i = 0; i < kValues; i += kQuad) {
+      for (int i = 0; i < kValues; i += kVector) {
         if (Tile::position(i) >= tile.count) continue;
-        const Quad quad = __ldg(reinterpret_cast<const Quad*>(address(i)));
-        memcpy(&words_[i * sizeof(Bits) / 4], &quad, sizeof(quad));
+        const Vector vector = __ldg(reinterpret_cast<const Vector*>(address(i)));
+        memcpy(&words_[i * sizeof(Bits) / 4], &vector, sizeof(vector));
       }
       return;
     }
     uint32_t bits[kValues];
-    for_each([&](int i) { bits[i] = Tile::position(i) < tile.count ? __ldg(address(i)) : 0; });
+    each_value([&](int i) { bits[i] = Tile::position(i) < tile.count ? __ldg(address(i)) : 0; });
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       words_[i * sizeof(Bits) / 4] |= bits[i] << (8 * (i * sizeof(Bits) % 4));
@@ -105,15 +108,15 @@ class Input {
 
 template <typename Bits>
 __device__ __forceinline__ void store_words(void* data, const Tile& tile, const uint32_t* words) {
-  Bits* start = static_cast<Bits*>(data) + tile.in_batch;
-  if (tile.has_whole_quads_at(start)) {
-    using Quad = std::conditional_t<sizeof(Bits) == 4, uint4, uint2>;
+  Bits* start = static_cast<Bits*>(data) + tile.batch_offset;
+  if (tile.is_vectorizable(start)) {
+    using Vector = std::conditional_t<sizeof(Bits) == 4, uint4, uint2>;
 #pragma unroll
-    for (int i = 0; i < kValues; i += kQuad) {
-      Quad quad;
-      memcpy(&quad, &words[i * sizeof(Bits) / 4], sizeof(quad));
+    for (int i = 0; i < kValues; i += kVector) {
+      Vector vector;
+      memcpy(&vector, &words[i * sizeof(Bits) / 4], sizeof(vector));
       if (Tile::position(i) >= tile.count) continue;
-      *reinterpret_cast<Quad*>(start + Tile::position(i)) = quad;
+      *reinterpret_cast<Vector*>(start + Tile::position(i)) = vector;
     }
     return;
   }
@@ -124,7 +127,7 @@ __device__ __forceinline__ void store_words(void* data, const Tile& tile, const 
   }
 }
 
-__device__ __forceinline__ void store(const Output& out, const Tile& tile, const Values& values) {
+__device__ __forceinline__ void store(const Output& out, const Tile& tile, const Fragment& values) {
   uint32_t words[kValues];
   if (out.dtype == Dtype::kFloat32) {
     pack_all<float>(values, words);
@@ -135,12 +138,12 @@ __device__ __forceinline__ void store(const Output& out, const Tile& tile, const
   store_words<uint16_t>(out.data, tile, words);
 }
 
-// Writes `factor * values`, if the output is wanted.
+// Stores `factor * values`, unless the output is null.
 __device__ __forceinline__ void store_scaled(const Output& out, const Tile& tile, float factor,
-                                             const Values& values) {
+                                             const Fragment& values) {
   if (out.data == nullptr) return;
-  Values scaled;
-  for_each([&](int i) { scaled[i] = factor * values[i]; });
+  Fragment scaled;
+  each_value([&](int i) { scaled[i] = factor * values[i]; });
   store(out, tile, scaled);
 }
 

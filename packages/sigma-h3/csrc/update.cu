@@ -1,63 +1,65 @@
-// `step` and `scale_noise`: copies with arithmetic on the way. Every kernel starts its loads before
-// it looks up its sigmas, so that the two waits overlap.
+// `step` and `scale_noise`: element-wise and memory-bound. Each kernel issues its loads before it
+// looks up its sigmas, so that the two latencies overlap.
 #include "coefficients.cuh"
 #include "tile.cuh"
 
 namespace samebits::sigma_h3 {
 namespace {
 
-// The type that PyTorch gives to an operation on the two.
+// PyTorch's type promotion.
 __device__ __forceinline__ Dtype promoted(Dtype a, Dtype b) { return a == b ? a : Dtype::kFloat32; }
 
-// Grid: samples x tiles. A block writes one tile of the result.
+// Grid: samples x tiles. Each thread loads its values of the inputs, and stores the results.
 // `second` is the velocity, or scale_noise's noise.
 template <Form F, bool Dense>
 __global__ void __launch_bounds__(kThreads)
-    update_kernel(Batch batch, Rule rule, SAMEBITS_IN_PLACE Rows sample,
-                  SAMEBITS_IN_PLACE Rows second, SAMEBITS_IN_PLACE Rows noise, Output out) {
+    update_kernel(Batch batch, Rule rule, const __grid_constant__ Rows sample,
+                  const __grid_constant__ Rows second, const __grid_constant__ Rows noise,
+                  Output out) {
   const Tile tile(batch);
-  const Input<Dense> stored_x(sample, tile), stored_y(second, tile);
-  const Input<Dense> stored_noise(noise, tile, F == Form::kStochastic);
-  const Weights weights = weights_of(F, rule, tile.sample);
-  const float reach = weights.reach, a = weights.a, b = weights.b;
+  const InputFragment<Dense> raw_x(sample, tile), raw_y(second, tile);
+  const InputFragment<Dense> raw_noise(noise, tile, F == Form::kStochastic);
+  const Weights weights = step_weights(F, rule, tile.sample);
+  const float dt = weights.dt, a = weights.a, b = weights.b;
   const Dtype common = promoted(sample.dtype, second.dtype);
-  Values x, y;
-  stored_x.to_floats(x), stored_y.to_floats(y);
+  Fragment x, y;
+  raw_x.to_floats(x), raw_y.to_floats(y);
 
   if constexpr (F == Form::kScaleNoise) {
-    for_each([&](int i) { x[i] *= a, y[i] *= b; });
+    each_value([&](int i) { x[i] *= a, y[i] *= b; });
     round_to(sample.dtype, x);
     round_to(rule.timesteps.values ? common : second.dtype, y);
-    for_each([&](int i) { x[i] += y[i]; });
+    each_value([&](int i) { x[i] += y[i]; });
   } else if constexpr (F == Form::kBlend) {
-    for_each([&](int i) { y[i] *= reach; });
+    each_value([&](int i) { y[i] *= dt; });
     round_to(common, y);
-    for_each([&](int i) { y[i] += x[i]; });
+    each_value([&](int i) { y[i] += x[i]; });
     round_to(common, y);
-    for_each([&](int i) { x[i] = a * x[i] + b * y[i]; });
+    each_value([&](int i) { x[i] = a * x[i] + b * y[i]; });
   } else {
-    for_each([&](int i) { x[i] += reach * y[i]; });
+    each_value([&](int i) { x[i] += dt * y[i]; });
     if constexpr (F == Form::kStochastic) {
-      stored_noise.to_floats(y);
-      for_each([&](int i) { x[i] = a * x[i] + b * y[i]; });
+      raw_noise.to_floats(y);
+      each_value([&](int i) { x[i] = a * x[i] + b * y[i]; });
     }
   }
   store(out, tile, x);
 }
 
-// Grid: samples x tiles. A block writes one tile of each gradient that is wanted.
+// Grid: samples x tiles. Each gradient is a multiple of the upstream one, which a thread loads
+// once.
 template <bool Dense>
 __global__ void __launch_bounds__(kThreads)
-    update_backward_kernel(Batch batch, Rule rule, SAMEBITS_IN_PLACE Rows grad, Output grad_sample,
-                           Output grad_velocity, Output grad_noise) {
+    update_backward_kernel(Batch batch, Rule rule, const __grid_constant__ Rows grad,
+                           Output grad_sample, Output grad_velocity, Output grad_noise) {
   const Tile tile(batch);
-  const Input<Dense> stored(grad, tile);
-  const auto [reach, a, b] = weights_of(rule.form, rule, tile.sample);
+  const InputFragment<Dense> stored(grad, tile);
+  const auto [dt, a, b] = step_weights(rule.form, rule, tile.sample);
   const bool blends = rule.form == Form::kBlend;
-  Values g;
+  Fragment g;
   stored.to_floats(g);
   store_scaled(grad_sample, tile, blends ? a + b : a, g);
-  store_scaled(grad_velocity, tile, (blends ? b : a) * reach, g);
+  store_scaled(grad_velocity, tile, (blends ? b : a) * dt, g);
   store_scaled(grad_noise, tile, b, g);
 }
 

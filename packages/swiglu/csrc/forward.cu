@@ -4,27 +4,29 @@
 namespace samebits::swiglu {
 namespace {
 
-// Grid: bands of rows x tiles. A block writes one tile of the result.
-template <typename F>
+// Grid: row blocks x column tiles. Each thread loads its vectors of gate and up, and stores the
+// results. Threads don't communicate.
+template <typename Traits>
 __global__ void __launch_bounds__(kThreads)
-    activate_kernel(Work work, typename F::Result* result, Options options) {
-  const Position<F> at(work);
-  if (at.remaining <= 0) return;
-  const Inputs<F> inputs(work, at);
-  const Formula<typename F::T, F::kVariant, F::kEager> formula(options);
-  result += at.row * work.width + at.column;
+    forward_kernel(Tiling tiling, typename Traits::Result* result, Options options) {
+  const ThreadTile<Traits> thread(tiling);
+  if (thread.remaining <= 0) return;
+  const InputFragment<Traits> inputs(tiling, thread);
+  const Formula<typename Traits::T, Traits::kVariant, Traits::kEager> formula(options);
+  result += thread.row * tiling.width + thread.column;
 
 #pragma unroll
-  for (int step = 0; step < F::kSteps; ++step) {
-    float gate[F::kSpan], up[F::kSpan], values[F::kSpan];
+  for (int step = 0; step < Traits::kSteps; ++step) {
+    float gate[Traits::kVector], up[Traits::kVector], values[Traits::kVector];
     inputs.to_floats(step, gate, up);
 #pragma unroll
-    for (int i = 0; i < F::kSpan; ++i) {
-      values[i] = formula.of_gate(gate[i]).value;
-      if constexpr (F::kLayout != Layout::kGateOnly) values[i] *= formula.of_up(up[i]).value;
+    for (int i = 0; i < Traits::kVector; ++i) {
+      values[i] = formula.gate_factor(gate[i]).value;
+      if constexpr (Traits::kLayout != Layout::kGateOnly)
+        values[i] *= formula.up_factor(up[i]).value;
     }
-    MaskedVector<typename F::Result, F::kSpan>::store(values, result + step * at.stride,
-                                                      at.count(step));
+    MaskedVector<typename Traits::Result, Traits::kVector>::store(
+        values, result + step * thread.stride, thread.count(step));
   }
 }
 
@@ -32,12 +34,12 @@ __global__ void __launch_bounds__(kThreads)
 
 void activate(const Rows& gate, const Rows& up, void* result, const Options& options,
               Stream stream) {
-  with_form(gate, up, options, [&](auto form) {
-    using F = decltype(form);
+  with_traits(gate, up, options, [&](auto traits) {
+    using Traits = decltype(traits);
     Grid grid;
-    const Work work = plan<F>(gate, up, options, true, grid);
-    launch(activate_kernel<F>, grid, stream, work, static_cast<typename F::Result*>(result),
-           options);
+    const Tiling tiling = plan<Traits>(gate, up, options, true, grid);
+    launch(forward_kernel<Traits>, grid, stream, tiling,
+           static_cast<typename Traits::Result*>(result), options);
   });
 }
 

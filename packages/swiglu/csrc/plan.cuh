@@ -1,4 +1,4 @@
-// The host's part of a call: which kernel, and what grid. No bit depends on the grid.
+// Host code that chooses the kernel and its grid. The grid affects only speed.
 #pragma once
 
 #include <cmath>
@@ -14,8 +14,8 @@ void with_formula(const Options& options, Body&& body) {
   with_flag(is_variant, [&](auto variant) {
     constexpr bool kVariant = decltype(variant)::value;
     constexpr bool kCanRound = sizeof(T) < sizeof(float);
-    if (options.eager) return body(Form<T, Result, L, kVariant, kCanRound>{});
-    body(Form<T, Result, L, kVariant, false>{});
+    if (options.eager) return body(KernelTraits<T, Result, L, kVariant, kCanRound>{});
+    body(KernelTraits<T, Result, L, kVariant, false>{});
   });
 }
 
@@ -23,12 +23,12 @@ template <typename T, typename Result, typename Body>
 void with_layout(const Rows& up, const Options& options, Body&& body) {
   if (options.interleaved) return with_formula<T, Result, Layout::kInterleaved>(options, body);
   if (options.packed || up.data) return with_formula<T, Result, Layout::kPair>(options, body);
-  body(Form<T, Result, Layout::kGateOnly, false, false>{});
+  body(KernelTraits<T, Result, Layout::kGateOnly, false, false>{});
 }
 
-// Calls `body(Form<...>{})`.
+// Calls `body(KernelTraits<...>{})`.
 template <typename Body>
-void with_form(const Rows& gate, const Rows& up, const Options& options, Body&& body) {
+void with_traits(const Rows& gate, const Rows& up, const Options& options, Body&& body) {
   with_float_type(gate.dtype, [&](auto element) {
     using T = decltype(element);
     if (options.float32_result) return with_layout<T, float>(up, options, body);
@@ -42,35 +42,36 @@ inline bool is_contiguous(const Rows& rows) {
 
 inline bool has_halves(const Options& options) { return options.packed && !options.interleaved; }
 
-// The most threads to a row's tile that leave at most an eighth of those `needed` idle.
-inline int lanes_for(int64_t needed) {
-  constexpr int kLanesPerLine = 8;  // fewer would cut cache lines, so only a short row gets fewer
-  int lanes = kThreads;
-  while (lanes >= 2 * needed) lanes /= 2;
-  while (lanes > kLanesPerLine && 8 * (ceil_div(needed, lanes) * lanes - needed) > needed) {
-    lanes /= 2;
+// The widest tile, in threads, that pads a row of `needed` threads by at most an eighth.
+inline int threads_per_row(int64_t needed) {
+  constexpr int kThreadsPerLine = 8;  // narrower tiles split cache lines
+  int threads = kThreads;
+  while (threads >= 2 * needed) threads /= 2;
+  while (threads > kThreadsPerLine && 8 * (ceil_div(needed, threads) * threads - needed) > needed) {
+    threads /= 2;
   }
-  return lanes;
+  return threads;
 }
 
-// `may_join` says that no other tensor of the call has gaps between its rows.
-template <typename F>
-Work plan(const Rows& gate, const Rows& up, const Options& options, bool may_join, Grid& grid) {
-  Work work{gate, up, gate.count, options.packed ? gate.width / 2 : gate.width};
+// `may_flatten` says that the call's other tensors are contiguous.
+template <typename Traits>
+Tiling plan(const Rows& gate, const Rows& up, const Options& options, bool may_flatten,
+            Grid& grid) {
+  Tiling tiling{gate, up, gate.count, options.packed ? gate.width / 2 : gate.width};
   if (has_halves(options)) {
-    work.up = gate;
-    work.up.data = static_cast<typename F::T*>(gate.data) + work.width;
-  } else if (may_join && is_contiguous(gate) && is_contiguous(up)) {
-    work.width *= work.count;  // one long row is whole vectors, whatever the width
-    work.count = 1;
+    tiling.up = gate;
+    tiling.up.data = static_cast<typename Traits::T*>(gate.data) + tiling.width;
+  } else if (may_flatten && is_contiguous(gate) && is_contiguous(up)) {
+    tiling.width *= tiling.count;  // as one long row, any width vectorises
+    tiling.count = 1;
   }
-  const int64_t needed = ceil_div(work.width, F::kSpan * F::kSteps);
-  const int lanes = lanes_for(needed);
-  const int64_t tiles_per_row = ceil_div(needed, lanes);
-  work.lane_bits = __builtin_ctz(lanes);
-  work.tiles_per_row = static_cast<unsigned>(tiles_per_row);
-  grid = {ceil_div(work.count, kThreads / lanes) * tiles_per_row, kThreads};
-  return work;
+  const int64_t needed = ceil_div(tiling.width, Traits::kVector * Traits::kSteps);
+  const int threads = threads_per_row(needed);
+  const int64_t tiles_per_row = ceil_div(needed, threads);
+  tiling.log2_row_threads = __builtin_ctz(threads);
+  tiling.tiles_per_row = static_cast<unsigned>(tiles_per_row);
+  grid = {ceil_div(tiling.count, kThreads / threads) * tiles_per_row, kThreads};
+  return tiling;
 }
 
 }  // namespace samebits::swiglu

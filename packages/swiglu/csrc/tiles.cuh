@@ -1,4 +1,4 @@
-// How threads share out the elements, and move them between memory and float32 registers.
+// The mapping from threads to elements, and their loads.
 #pragma once
 
 #include <algorithm>
@@ -11,78 +11,83 @@ namespace samebits::swiglu {
 
 constexpr int kThreads = 256;
 
-// Packed halves are a pair of views.
+// A packed [gate | up] tensor counts as kPair: two views of it.
 enum class Layout { kGateOnly, kPair, kInterleaved };
 
-// All that a kernel is compiled for.
 template <typename Input, typename Output, Layout L, bool Variant, bool Eager>
-struct Form {
+struct KernelTraits {
   using T = Input;
   using Result = Output;
   static constexpr Layout kLayout = L;
   static constexpr bool kVariant = Variant, kEager = Eager;
-  static constexpr int kSpread = L == Layout::kInterleaved ? 2 : 1;  // input columns a result
-  // Results in a step. The widest tensor moves 16 bytes, so a warp's accesses have no gaps.
-  static constexpr int kSpan = 16 / std::max(sizeof(Input) * kSpread, sizeof(Output));
+  static constexpr int kColumnsPerResult = L == Layout::kInterleaved ? 2 : 1;
+  // Results that a thread computes in a step: 16 bytes of the widest tensor, so accesses coalesce.
+  static constexpr int kVector = 16 / std::max(sizeof(Input) * kColumnsPerResult, sizeof(Output));
   static constexpr int kSteps = L == Layout::kPair ? 2 : 4;  // four loads in flight
 };
 
-// The inputs as `count` rows of `width` results. A block takes a tile of them, 2^lane_bits threads
-// to a row.
-struct Work {
+// The inputs, as `count` rows of `width` results. A block takes a 2-D tile of them, with
+// 2^log2_row_threads threads along each row.
+struct Tiling {
   Rows gate, up;
   int64_t count, width;
-  int lane_bits;
+  int log2_row_threads;
   unsigned tiles_per_row;
 };
 
-// A thread's spans: they lie in one row, `stride` apart from `column` on.
-template <typename F>
-struct Position {
+// A thread's kSteps vectors. They lie in one row, `stride` apart from `column` on.
+template <typename Traits>
+struct ThreadTile {
   int64_t row, column;
-  int stride, remaining;
+  int stride, remaining;  // `remaining` counts the row's results from `column` on
 
-  __device__ __forceinline__ explicit Position(const Work& work) {
-    const unsigned band = work.count == 1 ? 0 : blockIdx.x / work.tiles_per_row;
-    const unsigned tile = blockIdx.x - band * work.tiles_per_row;
-    const int lane = threadIdx.x & ((1 << work.lane_bits) - 1);
-    stride = F::kSpan << work.lane_bits;
-    row = int64_t{band} * (kThreads >> work.lane_bits) + (threadIdx.x >> work.lane_bits);
-    column = int64_t{tile} * (stride * F::kSteps) + lane * F::kSpan;
-    remaining = row < work.count ? min(work.width - column, int64_t{stride * F::kSteps}) : 0;
+  __device__ __forceinline__ explicit ThreadTile(const Tiling& tiling) {
+    const unsigned row_block = tiling.count == 1 ? 0 : blockIdx.x / tiling.tiles_per_row;
+    const unsigned tile = blockIdx.x - row_block * tiling.tiles_per_row;
+    const int lane = threadIdx.x & ((1 << tiling.log2_row_threads) - 1);
+    stride = Traits::kVector << tiling.log2_row_threads;
+    row = int64_t{row_block} * (kThreads >> tiling.log2_row_threads) +
+          (threadIdx.x >> tiling.log2_row_threads);
+    column = int64_t{tile} * (stride * Traits::kSteps) + lane * Traits::kVector;
+    remaining =
+        row < tiling.count ? min(tiling.width - column, int64_t{stride * Traits::kSteps}) : 0;
   }
 
   __device__ __forceinline__ int count(int step) const { return remaining - step * stride; }
 };
 
-// A thread's gates and ups. All are requested before the first is used.
-template <typename F>
-struct Inputs {
-  using T = typename F::T;
-  MaskedVector<T, F::kSpan * F::kSpread> gates[F::kSteps];
-  MaskedVector<T, F::kSpan> ups[F::kSteps];
+// A thread's gates and ups. All loads are issued before the first value is used.
+template <typename Traits>
+struct InputFragment {
+  using T = typename Traits::T;
+  MaskedVector<T, Traits::kVector * Traits::kColumnsPerResult> gates[Traits::kSteps];
+  MaskedVector<T, Traits::kVector> ups[Traits::kSteps];
 
-  __device__ __forceinline__ Inputs(const Work& work, const Position<F>& at) {
-    const T* gate = row_start<const T>(work.gate, at.row) + at.column * F::kSpread;
+  __device__ __forceinline__ InputFragment(const Tiling& tiling, const ThreadTile<Traits>& thread) {
+    const T* gate =
+        row_start<const T>(tiling.gate, thread.row) + thread.column * Traits::kColumnsPerResult;
     const T* up = nullptr;
-    if (F::kLayout == Layout::kPair) up = row_start<const T>(work.up, at.row) + at.column;
+    if (Traits::kLayout == Layout::kPair)
+      up = row_start<const T>(tiling.up, thread.row) + thread.column;
 #pragma unroll
-    for (int step = 0; step < F::kSteps; ++step) {
-      gates[step].load(gate + step * at.stride * F::kSpread, at.count(step) * F::kSpread);
-      if (F::kLayout == Layout::kPair) ups[step].load(up + step * at.stride, at.count(step));
+    for (int step = 0; step < Traits::kSteps; ++step) {
+      gates[step].load(gate + step * thread.stride * Traits::kColumnsPerResult,
+                       thread.count(step) * Traits::kColumnsPerResult);
+      if (Traits::kLayout == Layout::kPair)
+        ups[step].load(up + step * thread.stride, thread.count(step));
     }
   }
 
-  __device__ __forceinline__ void to_floats(int step, float (&gate)[F::kSpan],
-                                            float (&up)[F::kSpan]) const {
-    if constexpr (F::kLayout == Layout::kInterleaved) {
-      float both[2 * F::kSpan];
+  __device__ __forceinline__ void to_floats(int step, float (&gate)[Traits::kVector],
+                                            float (&up)[Traits::kVector]) const {
+    if constexpr (Traits::kLayout == Layout::kInterleaved) {
+      float both[2 * Traits::kVector];
       gates[step].to_floats(both);
 #pragma unroll
-      for (int i = 0; i < F::kSpan; ++i) gate[i] = both[2 * i], up[i] = both[2 * i + 1];
+      for (int i = 0; i < Traits::kVector; ++i) gate[i] = both[2 * i], up[i] = both[2 * i + 1];
     } else {
       gates[step].to_floats(gate);
-      if (F::kLayout == Layout::kPair) ups[step].to_floats(up);
+      if (Traits::kLayout == Layout::kPair) ups[step].to_floats(up);
     }
   }
 };

@@ -79,7 +79,7 @@ struct LogitTransform {
     for (float value : z) small &= cap.is_small(value);
     if (__all_sync(__activemask(), small)) {
 #pragma unroll
-      for (float& value : z) value = cap.of_small(value);
+      for (float& value : z) value = cap.near_zero(value);
     } else {
 #pragma unroll
       for (float& value : z) value = cap(value);

@@ -29,7 +29,7 @@ def launch_shape(rows: int, vocab_size: int, device_index: int, stats: bool) -> 
     """(threads a block, blocks a row). No bit depends on them."""
     warps = -(-vocab_size // (32 * GROUP))
     if rows >= 4 * multiprocessors(device_index):
-        # The statistics make a row's merge dearer, so fewer warps pay for it.
+        # Every warp pays for a merge, which costs more with the statistics.
         return 32 * min(4 if stats else 6, -(-warps // 4)), 1
     most = _C.max_blocks_per_row(device_index)
     blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
@@ -48,7 +48,7 @@ def score(call: Score, out: Scores) -> None:
         targets=_targets(call, call.targets),
         options=_options(call),
         out=out._asdict(),
-        whole_rows=call.targets is None,
+        log_softmax=call.targets is None,
         shape={"threads": threads, "blocks_per_row": blocks_per_row},
     )
 
@@ -82,7 +82,7 @@ def summarize(call: Score, out: Message) -> None:
     rows, width = call.logits.shape[:-1].numel(), shard_span(call).width
     if rows == 0:
         return
-    # A warp a split: enough of them to fill the GPU, while each has work to do.
+    # A warp takes one split. Use enough to fill the GPU, as long as each has work to do.
     warps = 48 * multiprocessors(call.logits.get_device())
     splits = min(-(-warps // rows), -(-width // (32 * GROUP)))
 
@@ -105,7 +105,9 @@ def write_message(call: Score, out: Message, splits: int, sum_parts: Callable[..
     targets, options = _targets(call, call.targets), _options(call)
     if splits:
         sum_parts(targets=targets, options=options, with_stats=call.with_stats, shard=shard)
-    launch(_C.seal_messages, out.message, rows=rows, targets=targets, options=options, shard=shard)
+    launch(
+        _C.finalize_messages, out.message, rows=rows, targets=targets, options=options, shard=shard
+    )
 
 
 def merge(call: Score, out: Scores) -> None:

@@ -1,4 +1,4 @@
-"""Backward: the inputs' gradients, a tile or a token to a program."""
+"""The gradients of x and the branch. folds.py explains how the tables' gradients are summed."""
 
 import triton
 import triton.language as tl
@@ -11,24 +11,24 @@ from samebits.adaln.plan import (
     one_pass_tiling,
     plan_backward,
 )
-from samebits.adaln.triton.folds import fold_tiles, fold_tokens, tokens_of_fold
+from samebits.adaln.triton.folds import fold_range, fold_tiles, fold_tokens
 from samebits.adaln.triton.rows import (
     STATE_WIDTH,
     Operands,
-    arguments_of,
     load_row,
-    place_of,
     rounded_like,
     store_row,
+    token_coord,
+    view_arguments,
     warps_for,
 )
 from samebits.adaln.views import all_aligned, table_views, token_views
 from samebits.core.numerics.triton import pairwise_sum
 from samebits.core.triton import Kernel, next_power_of_2
 
-TILE_COLUMNS_A_THREAD = 32
-TOKEN_COLUMNS_A_THREAD = 16
-_RING_BYTES = 96 * 1024  # of shared memory for later tokens; every supported GPU has that much
+TILE_COLUMNS_PER_THREAD = 32
+TOKEN_COLUMNS_PER_THREAD = 16
+_PIPELINE_BYTES = 96 * 1024  # of shared memory for prefetching; every supported GPU has it
 MAX_STAGES = 4
 
 
@@ -41,7 +41,7 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
         call.x, call.branch, call.grad_y, call.grad_updated, plan.grad_gate_by_token
     )
     views = inputs + table_views(plan.tables, call.rows_by, layout)[1:]
-    operands = Operands._make([*arguments_of(views), call.state, out.x, out.branch])
+    operands = Operands._make([*view_arguments(views), call.state, out.x, out.branch])
     aligned = all_aligned(width, views)
     common = {
         "operands": operands,
@@ -68,11 +68,11 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
             tile=tiling.tile,
             partials=tuple(sums) if folded else (None,) * 4,
             used=used,
-            STAGES=min(MAX_STAGES, 1 + _RING_BYTES // stage),
-            num_warps=warps_for(width, TILE_COLUMNS_A_THREAD),
+            STAGES=min(MAX_STAGES, 1 + _PIPELINE_BYTES // stage),
+            num_warps=warps_for(width, TILE_COLUMNS_PER_THREAD),
         )
     elif out.x is not None or any(grad is not None for grad in plan.per_token):
-        warps = warps_for(width, TOKEN_COLUMNS_A_THREAD)
+        warps = warps_for(width, TOKEN_COLUMNS_PER_THREAD)
         _token_gradients((layout.tokens,), **common, grads=tuple(plan.per_token), num_warps=warps)
 
     if any(plan.summed) and not folded:
@@ -84,53 +84,56 @@ def modulate_backward(call: ModulateGrad, out: Gradients) -> None:
 @triton.jit
 def _load_tables(
     operands: Operands,
-    place: tl.tuple,
+    coord: tl.tuple,
     column: tl.tensor,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    factor, gate, weight = 1.0, 1.0, 1.0
+    one_plus_scale, gate, weight = 1.0, 1.0, 1.0
     if operands.grad_y is not None:
-        factor = 1.0 + load_row(operands.scale, place, column, WIDTH, ALIGNED)
+        one_plus_scale = 1.0 + load_row(operands.scale, coord, column, WIDTH, ALIGNED)
     if operands.branch is not None:
-        gate = load_row(operands.gate, place, column, WIDTH, ALIGNED)
+        gate = load_row(operands.gate, coord, column, WIDTH, ALIGNED)
     if operands.weight is not None:
-        weight = load_row(operands.weight, place, column, WIDTH, ALIGNED)
-    return factor, gate, weight
+        weight = load_row(operands.weight, coord, column, WIDTH, ALIGNED)
+    return one_plus_scale, gate, weight
 
 
 @triton.jit
-def _one_token(
+def _token_backward(
     operands: Operands,
     tables: tl.tuple,
     sums: tl.tuple,
     token: tl.tensor,
-    place: tl.tuple,
+    coord: tl.tuple,
     column: tl.tensor,
     CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """Writes a token's gradients, and adds its terms to the tables' sums."""
-    factor, gate, weight = tables
+    """Stores a token's gradients, and returns the tables' sums with its terms added.
+
+    n is the normalized row, and g its gradient.
+    """
+    one_plus_scale, gate, weight = tables
     state = operands.state + token.to(tl.int64) * STATE_WIDTH
     grad = tl.zeros(column.shape, tl.float32)
-    of_shift, of_scale, of_gate, of_weight = sums
+    grad_shift, grad_scale, grad_gate, grad_weight = sums
     if operands.grad_y is not None:
         rstd = tl.load(state + 1)
-        n = (load_row(operands.x, place, column, WIDTH, ALIGNED) - tl.load(state)) * rstd
-        g = load_row(operands.grad_y, place, column, WIDTH, ALIGNED)
-        of_shift += g
-        of_scale += g * (n * weight)
-        g *= factor
-        of_weight += g * n
+        n = (load_row(operands.x, coord, column, WIDTH, ALIGNED) - tl.load(state)) * rstd
+        g = load_row(operands.grad_y, coord, column, WIDTH, ALIGNED)
+        grad_shift += g
+        grad_scale += g * (n * weight)
+        g *= one_plus_scale
+        grad_weight += g * n
         g *= weight
         gn = tl.where(column < WIDTH, g * n, 0.0)
-        # `tl.sum` makes a lone value a scalar. Broadcast as a tensor, it can give each thread the
-        # whole row, and then take minutes to compile.
+        # `tl.sum` turns each one-element sum into a scalar. Broadcasting it as a tensor can give
+        # every thread a copy of the whole row, which takes minutes to compile.
         if CENTRED:
-            both = pairwise_sum(tl.join(tl.where(column < WIDTH, g, 0.0), gn)) + 0.0
-            sum_g, sum_gn = tl.split(both)
+            row_sums = pairwise_sum(tl.join(tl.where(column < WIDTH, g, 0.0), gn)) + 0.0
+            sum_g, sum_gn = tl.split(row_sums)
             g -= tl.sum(sum_g) * (1.0 / WIDTH)
         else:
             sum_gn = tl.reshape(pairwise_sum(tl.reshape(gn, (gn.shape[0], 1))) + 0.0, (1,))
@@ -139,14 +142,14 @@ def _one_token(
     if operands.branch is not None:
         grad = rounded_like(grad, operands.grad_x) + tl.load(state + 3)
         if operands.grad_updated is not None:
-            grad += load_row(operands.grad_updated, place, column, WIDTH, ALIGNED)
+            grad += load_row(operands.grad_updated, coord, column, WIDTH, ALIGNED)
             grad = rounded_like(grad, operands.grad_x)
-        of_gate += grad * load_row(operands.branch, place, column, WIDTH, ALIGNED)
+        grad_gate += grad * load_row(operands.branch, coord, column, WIDTH, ALIGNED)
         store_row(operands.grad_branch, token, column, grad * gate, WIDTH, ALIGNED)
     elif operands.grad_gate_copy is not None:
-        of_gate += load_row(operands.grad_gate_copy, place, column, WIDTH, ALIGNED)
+        grad_gate += load_row(operands.grad_gate_copy, coord, column, WIDTH, ALIGNED)
     store_row(operands.grad_x, token, column, grad, WIDTH, ALIGNED)
-    return of_shift, of_scale, of_gate, of_weight
+    return grad_shift, grad_scale, grad_gate, grad_weight
 
 
 @Kernel
@@ -159,18 +162,21 @@ def _token_gradients(
     PADDED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: tokens. `grads` are those of tables with a row for each token."""
+    """Grid: one program a token. It stores the gradients of x and the branch.
+
+    It also stores `grads`: those of the tables that have a row for each token.
+    """
     token, column = tl.program_id(0), tl.arange(0, PADDED)
     bank = tl.load(operands.state + token.to(tl.int64) * STATE_WIDTH + 2).to(tl.int32)
-    place = place_of(token, length, bank)
-    tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
+    coord = token_coord(token, length, bank)
+    tables = _load_tables(operands, coord, column, WIDTH, ALIGNED)
     zeros = tl.zeros((PADDED,), tl.float32)
-    sums = _one_token(
+    sums = _token_backward(
         operands,
         tables,
         (zeros, zeros, zeros, zeros),
         token,
-        place,
+        coord,
         column,
         CENTRED,
         WIDTH,
@@ -195,31 +201,38 @@ def _tile_gradients(
     ALIGNED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: folds. A program takes the tokens of one bank in one tile, in order."""
+    """Grid: one program a fold, that is, for each tile and bank.
+
+    It takes the tile's tokens that use its bank in order, stores their gradients, and keeps the
+    tables' partial sums in registers.
+    """
     fold, column = tl.program_id(0), tl.arange(0, PADDED)
-    first, count, bank = tokens_of_fold(fold, group_length, banks, tile)
-    place = place_of(first, length, bank)
-    tables = _load_tables(operands, place, column, WIDTH, ALIGNED)
+    first, count, bank = fold_range(fold, group_length, banks, tile)
+    coord = token_coord(first, length, bank)
+    tables = _load_tables(operands, coord, column, WIDTH, ALIGNED)
     zeros = tl.zeros((PADDED,), tl.float32)
     sums = (zeros, zeros, zeros, zeros)
     found = 0
     for start in range(0, count, 32):
-        # One bit for each token of the bank, so that the loop below has no holes to pipeline.
+        # A bit mask of this bank's tokens: a loop over them needs no branch, so it pipelines.
         at, base = tl.arange(0, 32), first + start
         fields = operands.state + (base + at).to(tl.int64) * STATE_WIDTH
-        mine = tl.load(fields + 2, mask=start + at < count, other=-1.0) == bank
-        left, chosen = tl.sum(mine.to(tl.int32) << at), tl.sum(mine.to(tl.int32))
-        found += chosen
-        for _ in tl.range(chosen, num_stages=STAGES):
-            lowest = left & -left
-            left ^= lowest
+        in_bank = tl.load(fields + 2, mask=start + at < count, other=-1.0) == bank
+        pending, pending_count = tl.sum(in_bank.to(tl.int32) << at), tl.sum(in_bank.to(tl.int32))
+        found += pending_count
+        for _ in tl.range(pending_count, num_stages=STAGES):
+            lowest = pending & -pending
+            pending ^= lowest
+            # The bit's position, read from its exponent as a float.
             exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
             token = base + (exponent - 127)
-            here = place_of(token, length, bank)
-            sums = _one_token(operands, tables, sums, token, here, column, CENTRED, WIDTH, ALIGNED)
+            at_token = token_coord(token, length, bank)
+            sums = _token_backward(
+                operands, tables, sums, token, at_token, column, CENTRED, WIDTH, ALIGNED
+            )
     if used is not None:
         tl.store(used + fold, found > 0)
     if found > 0:
         for table in tl.static_range(4):
-            inside = tl.where(column < WIDTH, sums[table], 0.0)  # frees the padding's registers
-            store_row(partials[table], fold, column, inside, WIDTH, ALIGNED)
+            total = tl.where(column < WIDTH, sums[table], 0.0)  # frees the padding's registers
+            store_row(partials[table], fold, column, total, WIDTH, ALIGNED)

@@ -1,4 +1,9 @@
-"""Sums down the columns, in order: of the tokens' terms, and then of the tiles' sums."""
+"""The tables' gradients: sums over tokens, which the contract orders in two levels.
+
+The tokens are cut into tiles. A fold (a sequential sum) adds the tokens of one tile that use one
+bank, giving a row of partial sums. A second fold adds those over the tiles. Skipped terms are
+loaded as +0, which changes no bit: a fold starts at +0, so it is never -0.
+"""
 
 from typing import NamedTuple
 
@@ -11,9 +16,9 @@ from samebits.adaln.triton.rows import (
     STATE_WIDTH,
     Operands,
     ViewArgument,
-    arguments_of,
-    place_of,
     row_start,
+    token_coord,
+    view_arguments,
 )
 from samebits.adaln.views import token_views
 from samebits.core.availability import interpreting
@@ -23,8 +28,8 @@ from samebits.core.triton import Kernel, aligned_start, next_power_of_2
 _SHIFT, _SCALE, _GATE, _WEIGHT = map(tl.constexpr, range(4))
 
 
-class Block(NamedTuple):
-    """What a program loads at a time. No bit depends on it."""
+class Config(NamedTuple):
+    """The block of terms that a program loads at once, and its launch options."""
 
     terms: int
     columns: int
@@ -32,22 +37,22 @@ class Block(NamedTuple):
     stages: int
 
 
-# A long fold gets its parallelism from narrow strips, with many terms in flight.
-LONG = Block(terms=128, columns=32, warps=4, stages=3)
-SHORT = Block(terms=8, columns=512, warps=2, stages=1)
+# Long folds are few, so they get their parallelism from narrow strips of columns.
+LONG = Config(terms=128, columns=32, warps=4, stages=3)
+SHORT = Config(terms=8, columns=512, warps=2, stages=1)
 
 
-def block_for(usual: Block, width: int) -> Block:
+def config_for(config: Config, width: int) -> Config:
     """The interpreter pays for each operation, whatever its size, so it takes whole rows."""
-    return usual._replace(terms=4, columns=next_power_of_2(width)) if interpreting() else usual
+    return config._replace(terms=4, columns=next_power_of_2(width)) if interpreting() else config
 
 
 def fold_tokens(
     plan: Plan, operands: Operands, length: int, sums: list[Tensor | None], aligned: bool
 ) -> None:
     layout, tiling = plan.layout, plan.tiling
-    usual = LONG if tiling.tile > ONE_PASS_TILE else SHORT
-    tokens, columns, warps, stages = block_for(usual, layout.width)
+    config = LONG if tiling.tile > ONE_PASS_TILE else SHORT
+    tokens, columns, warps, stages = config_for(config, layout.width)
     _fold_tokens(
         (tiling.folds * triton.cdiv(layout.width, columns), len(sums)),
         operands=operands,
@@ -61,7 +66,7 @@ def fold_tokens(
         TOKENS=tokens,
         COLUMNS=columns,
         STAGES=stages,
-        maxnreg=168,  # left alone, the assembler spills to stay at 96
+        maxnreg=168,  # otherwise ptxas spills to stay at 96 registers
         num_warps=warps,
     )
 
@@ -69,12 +74,12 @@ def fold_tokens(
 def fold_tiles(plan: Plan, sums: list[Tensor | None], used: Tensor | None) -> None:
     tiling, width = plan.tiling, plan.layout.width
     first = next(grad for grad in plan.folded if grad is not None)
-    terms, columns, warps, _ = block_for(LONG, width)
+    terms, columns, warps, _ = config_for(LONG, width)
     _fold_tiles(
         (tiling.groups * tiling.banks * triton.cdiv(width, columns), len(sums)),
         partials=tuple(sums),
         used=used,
-        grad_gate=arguments_of(token_views(plan.grad_gate_by_group))[0],
+        grad_gate=view_arguments(token_views(plan.grad_gate_by_group))[0],
         grads=tuple(plan.folded),
         stride=first.stride(0) if first.ndim == 2 else width,
         groups=tiling.groups,
@@ -88,20 +93,22 @@ def fold_tiles(plan: Plan, sums: list[Tensor | None], used: Tensor | None) -> No
 
 
 @triton.jit
-def tokens_of_fold(
-    fold: tl.tensor, length: tl.tensor, banks: tl.tensor, tile: tl.tensor
-) -> tl.tuple:
-    """The first token and the number of tokens that a fold looks through, and its bank."""
-    number, tiles = fold // banks, (length - 1) // tile + 1
-    position = number % tiles * tile
-    return number // tiles * length + position, tl.minimum(tile, length - position), fold % banks
+def fold_range(fold: tl.tensor, length: tl.tensor, banks: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """(first, count, bank): of `count` tokens from `first` on, the fold adds those of `bank`."""
+    tile_index, tiles = fold // banks, (length - 1) // tile + 1
+    position = tile_index % tiles * tile
+    return (
+        tile_index // tiles * length + position,
+        tl.minimum(tile, length - position),
+        fold % banks,
+    )
 
 
 @triton.jit
 def _load_block(
-    view: ViewArgument, place: tl.tuple, column: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
+    view: ViewArgument, coord: tl.tuple, column: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    starts = row_start(view, place, ALIGNED)
+    starts = row_start(view, coord, ALIGNED)
     return tl.load(starts[:, None] + column, mask=mask, other=0.0).to(tl.float32)
 
 
@@ -109,31 +116,34 @@ def _load_block(
 def _terms(
     operands: Operands,
     token: tl.tensor,
-    place: tl.tuple,
-    live: tl.tensor,
+    coord: tl.tuple,
+    valid: tl.tensor,
     column: tl.tensor,
     TABLE: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """`[tokens, columns]` of one table's terms, with zeros for tokens that aren't `live`."""
-    mask = live[:, None] & (column < WIDTH)
+    """`[tokens, columns]` of one table's terms, with zeros for tokens that aren't `valid`."""
+    mask = valid[:, None] & (column < WIDTH)
     if TABLE != _GATE:
-        terms = _load_block(operands.grad_y, place, column, mask, ALIGNED)
+        terms = _load_block(operands.grad_y, coord, column, mask, ALIGNED)
     elif operands.branch is None:
-        terms = _load_block(operands.grad_gate_copy, place, column, mask, ALIGNED)
+        terms = _load_block(operands.grad_gate_copy, coord, column, mask, ALIGNED)
     else:
         starts = aligned_start(operands.grad_x, token * WIDTH, ALIGNED)
         terms = tl.load(starts[:, None] + column, mask=mask, other=0.0).to(tl.float32)
-        terms *= _load_block(operands.branch, place, column, mask, ALIGNED)
+        terms *= _load_block(operands.branch, coord, column, mask, ALIGNED)
     if TABLE != _SHIFT and TABLE != _GATE:
         state = operands.state + token * STATE_WIDTH
-        mean, rstd = tl.load(state, mask=live, other=0.0), tl.load(state + 1, mask=live, other=0.0)
-        n = (_load_block(operands.x, place, column, mask, ALIGNED) - mean[:, None]) * rstd[:, None]
+        mean, rstd = (
+            tl.load(state, mask=valid, other=0.0),
+            tl.load(state + 1, mask=valid, other=0.0),
+        )
+        n = (_load_block(operands.x, coord, column, mask, ALIGNED) - mean[:, None]) * rstd[:, None]
         if TABLE == _WEIGHT:
-            terms *= 1.0 + _load_block(operands.scale, place, column, mask, ALIGNED)
+            terms *= 1.0 + _load_block(operands.scale, coord, column, mask, ALIGNED)
         elif operands.weight is not None:
-            n *= _load_block(operands.weight, place, column, mask, ALIGNED)
+            n *= _load_block(operands.weight, coord, column, mask, ALIGNED)
         terms *= n
     return terms
 
@@ -152,22 +162,22 @@ def _fold_tokens(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: (folds x strips, tables). A program adds one strip of columns."""
+    """Grid: (folds x strips, tables). A program sums a strip of columns over a fold's tokens."""
     strips = tl.cdiv(WIDTH, COLUMNS)
     fold = tl.program_id(0) // strips
     column = tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS)
-    first, count, bank = tokens_of_fold(fold, group_length, banks, tile)
+    first, count, bank = fold_range(fold, group_length, banks, tile)
     for table in tl.static_range(4):
-        if partials[table] is not None:  # noqa: SIM102 (the outer test is the compiler's)
+        if partials[table] is not None:  # noqa: SIM102 (resolved at compile time)
             if tl.program_id(1) == table:
                 total = tl.zeros((COLUMNS,), tl.float32)
                 for start in tl.range(0, count, TOKENS, num_stages=STAGES):
                     at = start + tl.arange(0, TOKENS)
                     token = (first + at).to(tl.int64)
-                    place = place_of(first + at, length, bank)
+                    coord = token_coord(first + at, length, bank)
                     fields = operands.state + token * STATE_WIDTH
-                    mine = tl.load(fields + 2, mask=at < count, other=-1.0) == bank
-                    terms = _terms(operands, token, place, mine, column, table, WIDTH, ALIGNED)
+                    in_bank = tl.load(fields + 2, mask=at < count, other=-1.0) == bank
+                    terms = _terms(operands, token, coord, in_bank, column, table, WIDTH, ALIGNED)
                     total = add_in_order(total, tl.trans(terms))
                 target = partials[table] + fold.to(tl.int64) * WIDTH + column
                 tl.store(target, total, mask=column < WIDTH)
@@ -187,14 +197,18 @@ def _fold_tiles(
     TERMS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: (table rows x strips, tables). `grad_gate` is for a gate copied once for each group."""
+    """Grid: (table rows x strips, tables). A program sums a strip of partial sums over the tiles.
+
+    The weight has one row, which sums every fold. `grad_gate` is the upstream gradient of a gate
+    that forward copied once a sample, and is added last.
+    """
     strips = tl.cdiv(WIDTH, COLUMNS)
     row = (tl.program_id(0) // strips).to(tl.int64)
     column = tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS)
-    inside = column < WIDTH
+    in_row = column < WIDTH
     first = row % groups * tiles * banks + row // groups
     for table in tl.static_range(4):
-        if grads[table] is not None:  # noqa: SIM102 (the outer test is the compiler's)
+        if grads[table] is not None:  # noqa: SIM102 (resolved at compile time)
             if (tl.program_id(1) == table) & ((row == 0) | (table != _WEIGHT)):
                 total = tl.zeros((COLUMNS,), tl.float32)
                 if partials[table] is not None:
@@ -202,16 +216,16 @@ def _fold_tiles(
                     for start in range(0, count, TERMS):
                         at = start + tl.arange(0, TERMS)
                         fold = first + at * (1 if table == _WEIGHT else banks)
-                        live = at < count
+                        valid = at < count
                         if used is not None:
-                            live &= tl.load(used + fold, mask=live, other=0)
+                            valid &= tl.load(used + fold, mask=valid, other=0)
                         starts = aligned_start(partials[table], fold * WIDTH, WIDTH % 4 == 0)
-                        mask = live[:, None] & inside
+                        mask = valid[:, None] & in_row
                         terms = tl.load(starts[:, None] + column, mask=mask, other=0.0)
                         total = add_in_order(total, tl.trans(terms))
                 if table == _GATE and grad_gate is not None:
-                    upstream = tl.load(
-                        row_start(grad_gate, (row, 0, 0), False) + column, mask=inside
+                    grad_copy = tl.load(
+                        row_start(grad_gate, (row, 0, 0), False) + column, mask=in_row
                     )
-                    total += upstream.to(tl.float32)
-                tl.store(grads[table] + row * stride + column, total, mask=inside)
+                    total += grad_copy.to(tl.float32)
+                tl.store(grads[table] + row * stride + column, total, mask=in_row)

@@ -1,4 +1,4 @@
-"""Reading and writing one token's row."""
+"""Loads and stores one token's row. Its bank is the table row that its index selects."""
 
 from typing import Any, NamedTuple
 
@@ -38,68 +38,69 @@ class ViewArgument(NamedTuple):
     bank_stride: Any
 
 
-def arguments_of(views: list[View | None]) -> list[ViewArgument | None]:
+def view_arguments(views: list[View | None]) -> list[ViewArgument | None]:
     return [view and ViewArgument(view.tensor, *map(disguised, view[1:])) for view in views]
 
 
-def warps_for(width: int, columns_a_thread: int) -> int:
-    """No bit depends on it."""
-    return min(max(next_power_of_2(width) // (32 * columns_a_thread), 1), 32)
+def warps_for(width: int, columns_per_thread: int) -> int:
+    """`num_warps` for a row. It affects only speed."""
+    return min(max(next_power_of_2(width) // (32 * columns_per_thread), 1), 32)
 
 
 @triton.jit
-def place_of(token: tl.tensor, length: tl.tensor, bank: tl.tensor) -> tl.tuple:
+def token_coord(token: tl.tensor, length: tl.tensor, bank: tl.tensor) -> tl.tuple:
     """The sample, position and bank of int32 tokens in sequences of `length`."""
     sample = token // length
     return sample, token - sample * length, bank
 
 
 @triton.jit
-def row_start(view: ViewArgument, place: tl.tuple, ALIGNED: tl.constexpr) -> tl.tensor:
-    offset = place[0] * undisguised(view.sample_stride) + place[2] * undisguised(view.bank_stride)
-    return aligned_start(view.data, offset + place[1] * undisguised(view.position_stride), ALIGNED)
+def row_start(view: ViewArgument, coord: tl.tuple, ALIGNED: tl.constexpr) -> tl.tensor:
+    offset = coord[0] * undisguised(view.sample_stride) + coord[2] * undisguised(view.bank_stride)
+    return aligned_start(view.data, offset + coord[1] * undisguised(view.position_stride), ALIGNED)
 
 
 @triton.jit
-def load_bits(
+def load_raw(
     view: ViewArgument,
-    place: tl.tuple,
+    coord: tl.tuple,
     column: tl.tensor,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    return tl.load(row_start(view, place, ALIGNED) + column, mask=column < WIDTH, other=0.0)
+    return tl.load(row_start(view, coord, ALIGNED) + column, mask=column < WIDTH, other=0.0)
 
 
 @triton.jit
 def load_row(
     view: ViewArgument,
-    place: tl.tuple,
+    coord: tl.tuple,
     column: tl.tensor,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """In float32, with +0 past the row's end."""
-    return load_bits(view, place, column, WIDTH, ALIGNED).to(tl.float32)
+    return load_raw(view, coord, column, WIDTH, ALIGNED).to(tl.float32)
 
 
 @triton.jit
 def store_row(
-    dense: tl.tensor,
+    data: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     values: tl.tensor,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    if dense is not None:
-        start = aligned_start(dense, row.to(tl.int64) * WIDTH, ALIGNED)
+    """Writes a row of a contiguous output, unless that is None."""
+    if data is not None:
+        start = aligned_start(data, row.to(tl.int64) * WIDTH, ALIGNED)
         tl.store(start + column, values, mask=column < WIDTH)
 
 
 @triton.jit
-def rounded_like(values: tl.tensor, like: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
-    """Through the type that the pointer `like` points to."""
-    if WANTED:
+def rounded_like(values: tl.tensor, like: tl.tensor, ENABLED: tl.constexpr = True) -> tl.tensor:
+    """Rounds to the dtype that the pointer `like` points to."""
+    if ENABLED:
         values = rounded(values, like.dtype.element_ty)
     return values

@@ -20,11 +20,12 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
         state = call.state[rows]
         inverse_temperature = state[:, 2, None]
         direct, direct_sum = _direct_gradient(call, z, rows, index)
-        constant, per_log2, per_p = _coefficients(call, rows, direct_sum)
+        constant, log2_p_coeff, p_coeff = _coefficients(call, rows, direct_sum)
 
         log2_p = (log_probability(z, state) * f32(LOG2E)).fmax(z.new_full((), UNDERFLOW))
         p = exp2_bounded(log2_p)
-        grad = fma(p, fma(per_p, p, fma(per_log2, log2_p, constant)), direct * inverse_temperature)
+        factor = fma(p_coeff, p, fma(log2_p_coeff, log2_p, constant))
+        grad = fma(p, factor, direct * inverse_temperature)
         if call.softcap is not None:
             tanh = z * inverse(call.softcap)
             grad = grad * fma(-tanh, tanh, 1.0).fmax(z.new_zeros(()))
@@ -35,7 +36,7 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
 def _direct_gradient(
     call: ScoreGrad, z: Tensor, rows: slice, index: tuple[Tensor, ...]
 ) -> tuple[Tensor, Tensor]:
-    """The upstream gradient that lands on each column, and each row's sum of it."""
+    """The upstream gradient of each column's own log-prob, and each row's sum of those."""
     direct = torch.zeros_like(z)
     total = z.new_zeros(len(z), 1)
     if call.grad_logprob is None:
@@ -52,19 +53,20 @@ def _direct_gradient(
     grads = torch.where(targets != call.ignore_index, call.grad_logprob.view(shape)[rows], 0.0)
     for k in range(shape[1]):
         column, grad = targets[:, k, None].clamp(0, call.vocab_size - 1), grads[:, k, None]
-        lands = column == targets[:, k, None]  # else another shard holds the target
-        direct.scatter_(1, column, direct.gather(1, column) + torch.where(lands, grad, 0.0))
+        in_shard = column == targets[:, k, None]  # else another shard holds the target
+        direct.scatter_(1, column, direct.gather(1, column) + torch.where(in_shard, grad, 0.0))
         total += grad
     return direct, total
 
 
 def _coefficients(call: ScoreGrad, rows: slice, direct_sum: Tensor) -> tuple[Tensor, ...]:
-    """The gradient is `direct + p * (constant + per_log2 * log2(p) + per_p * p)`."""
+    """The gradient is `direct + p * (constant + log2_p_coeff * log2(p) + p_coeff * p)`."""
     inverse_temperature, entropy, sum_p_squared = call.state[rows, 2:, None].unbind(1)
-    of_entropy, of_logsumexp, of_squares = (
+    grad_entropy, grad_logsumexp, grad_squared = (
         torch.zeros_like(direct_sum) if grad is None else grad.view(-1, 1)[rows]
         for grad in (call.grad_entropy, call.grad_logsumexp, call.grad_sum_p_squared)
     )
-    per_p = of_squares * 2.0
-    constant = of_logsumexp - direct_sum - of_entropy * entropy - per_p * sum_p_squared
-    return tuple(term * inverse_temperature for term in (constant, of_entropy * -f32(LN2), per_p))
+    p_coeff = grad_squared * 2.0
+    constant = grad_logsumexp - direct_sum - grad_entropy * entropy - p_coeff * sum_p_squared
+    coefficients = (constant, grad_entropy * -f32(LN2), p_coeff)
+    return tuple(each * inverse_temperature for each in coefficients)

@@ -32,6 +32,6 @@ def inverse(cap: float) -> float:
 
 
 def log_probability(z: Tensor, state: Tensor) -> Tensor:
-    """For capped logits `[rows, n]`. The difference is taken in halves, so it can't overflow."""
-    largest, log_sum, inverse_temperature = state[:, :3, None].unbind(1)
-    return fma(fma(z, 0.5, largest * -0.5), inverse_temperature * 2.0, 0.0 - log_sum)
+    """For capped logits `[rows, n]`. Halving z and the maximum first avoids an overflow."""
+    max_logit, log_sum, inverse_temperature = state[:, :3, None].unbind(1)
+    return fma(fma(z, 0.5, max_logit * -0.5), inverse_temperature * 2.0, 0.0 - log_sum)

@@ -20,15 +20,15 @@ class RowOptions(NamedTuple):
     scored: Tensor  # the targets that aren't ignored
     temperature: Tensor
     scale: Tensor  # log2(e) / temperature
-    live: Tensor  # neither masked nor wholly ignored
-    usable: Tensor  # the temperature is in range
+    active: Tensor  # not masked, and not all of its targets are ignored
+    temperature_ok: Tensor
 
-    def bad(self, vocab_size: int | Tensor) -> Tensor:
+    def invalid(self, vocab_size: int | Tensor) -> Tensor:
         """The rows whose target or temperature makes them NaN."""
         outside = (self.targets < 0) | (self.targets >= vocab_size)
-        return ~self.usable | (self.scored & outside).any(1)
+        return ~self.temperature_ok | (self.scored & outside).any(1)
 
-    def of(self, rows: slice) -> "RowOptions":
+    def select(self, rows: slice) -> "RowOptions":
         return RowOptions(*(field[rows] for field in self))
 
 
@@ -37,14 +37,14 @@ def score(call: Score, out: Scores) -> None:
         return
     all_options = row_options(call)
     for rows, index in row_batches(call.logits):
-        options = all_options.of(rows)
+        options = all_options.select(rows)
         z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
         part = sum_groups(z, options.scale, call.with_stats)
         if call.targets is None:
             z = torch.nn.functional.pad(z, (0, call.logits.shape[-1] - z.shape[1]), value=-math.inf)
         else:
             z = z.gather(1, options.targets.clamp(0, call.vocab_size - 1))
-        write_scores(call, out, rows, options, options.bad(call.vocab_size), part, z)
+        write_scores(call, out, rows, options, options.invalid(call.vocab_size), part, z)
 
 
 def row_options(call: Score) -> RowOptions:
@@ -56,30 +56,37 @@ def row_options(call: Score) -> RowOptions:
     if call.temperatures is not None:
         temperature = call.temperatures.view(count)
     scored = targets != call.ignore_index
-    live = scored.any(1) | (targets.shape[1] == 0)
+    active = scored.any(1) | (targets.shape[1] == 0)
     if call.mask is not None:
-        live &= call.mask.view(-1)
-    usable = (temperature >= f32(MIN_SCALE)) & (temperature <= f32(MAX_SCALE))
-    return RowOptions(targets, scored, temperature, divide(f32(LOG2E), temperature), live, usable)
+        active &= call.mask.view(-1)
+    temperature_ok = (temperature >= f32(MIN_SCALE)) & (temperature <= f32(MAX_SCALE))
+    scale = divide(f32(LOG2E), temperature)
+    return RowOptions(targets, scored, temperature, scale, active, temperature_ok)
 
 
 def write_scores(
-    call: Score, out: Scores, rows: slice, options: RowOptions, bad: Tensor, part: Part, z: Tensor
+    call: Score,
+    out: Scores,
+    rows: slice,
+    options: RowOptions,
+    invalid: Tensor,
+    part: Part,
+    z: Tensor,
 ) -> None:
-    """`part` holds the whole of each of `rows`, and `z` the capped logits that are asked for."""
-    count, live = call.logits.shape[:-1].numel(), options.live
-    largest, log_sum, *stats = statistics(part, options.scale, call.with_stats)
-    state = torch.stack([largest, log_sum, divide(1.0, options.temperature), *stats], 1)
-    state = torch.where((largest.isfinite() & ~bad)[:, None], state, math.nan)
-    logsumexp = fma(largest, state[:, 2], log_sum)
-    logsumexp = torch.where((largest == -math.inf) & ~bad, -math.inf, logsumexp)
-    state = torch.where(live[:, None], state, 0.0)
+    """`part` covers each of `rows` whole. `z` holds the capped logits whose log-probs to store."""
+    count, active = call.logits.shape[:-1].numel(), options.active
+    max_logit, log_sum, *stats = statistics(part, options.scale, call.with_stats)
+    state = torch.stack([max_logit, log_sum, divide(1.0, options.temperature), *stats], 1)
+    state = torch.where((max_logit.isfinite() & ~invalid)[:, None], state, math.nan)
+    logsumexp = fma(max_logit, state[:, 2], log_sum)
+    logsumexp = torch.where((max_logit == -math.inf) & ~invalid, -math.inf, logsumexp)
+    state = torch.where(active[:, None], state, 0.0)
 
     if out.state is not None:
         out.state[rows] = state
-    wanted = live[:, None] if call.targets is None else live[:, None] & options.scored
-    out.logprob.view(count, z.shape[1])[rows] = torch.where(wanted, log_probability(z, state), 0.0)
-    results = (state[:, 3], torch.where(live, logsumexp, 0.0), state[:, 4])
+    scored = active[:, None] if call.targets is None else active[:, None] & options.scored
+    out.logprob.view(count, z.shape[1])[rows] = torch.where(scored, log_probability(z, state), 0.0)
+    results = (state[:, 3], torch.where(active, logsumexp, 0.0), state[:, 4])
     for output, values in zip(out[1:4], results, strict=True):
         if output is not None:
             output.view(count)[rows] = values

@@ -1,4 +1,8 @@
-"""A vocabulary shard's message, and the merge of all shards' messages."""
+"""A vocabulary shard's message (see message.py), and the merge of all shards' messages.
+
+A shard sums only the groups that lie wholly in it. It sends the logits of its head (the end of a
+group that an earlier shard began) and of its tail (the start of one that a later shard ends).
+"""
 
 import math
 
@@ -22,21 +26,21 @@ def summarize(call: Score, out: Message) -> None:
         return
     all_options, body_end = row_options(call), span.width - span.tail
     for rows, index in row_batches(call.logits):
-        options = all_options.of(rows)
-        read = (options.live & options.usable)[:, None]
+        options = all_options.select(rows)
+        read = (options.active & options.temperature_ok)[:, None]
         z = capped(call.logits[None][index][:, : span.width], call.softcap)
         body = torch.where(read, z[:, span.head : body_end], -math.inf)
         part = sum_groups(body, options.scale, call.with_stats)
-        words[rows, :LARGEST], words[rows, LARGEST] = part.rings.flatten(1), _bits(part.largest)
+        words[rows, :LARGEST], words[rows, LARGEST] = part.rings.flatten(1), _bits(part.max_logit)
 
         z = torch.where(read, z, 0.0)
         edges = z.new_zeros(len(z), 2, GROUP)
         edges[:, 0, span.start % GROUP :][:, : span.head] = z[:, : span.head]
         edges[:, 1, : span.tail] = z[:, body_end:]
         words[rows, EDGES:PICKED] = edges.flatten(1).view(torch.int64)
-        held = options.scored & (options.targets >= span.start) & (options.targets < span.stop)
-        picked = z.gather(1, torch.where(held, options.targets - span.start, 0))
-        words[rows, PICKED:] = torch.where(held, _bits(picked), 0)
+        in_shard = options.scored & (options.targets >= span.start) & (options.targets < span.stop)
+        target_logits = z.gather(1, torch.where(in_shard, options.targets - span.start, 0))
+        words[rows, PICKED:] = torch.where(in_shard, _bits(target_logits), 0)
 
 
 def merge(call: Score, out: Scores) -> None:
@@ -46,20 +50,21 @@ def merge(call: Score, out: Scores) -> None:
     words = call.messages.view(len(call.messages), -1, call.messages.shape[-1])
     starts, stops, options = words[..., START, None], words[..., STOP, None], row_options(call)
 
-    cut = sum_groups(_cut_groups(words), options.scale, call.with_stats)
-    largest = torch.cat([_floats(words[..., LARGEST]), cut.largest[None]])
-    rings = torch.cat([words[..., :LARGEST].unflatten(-1, (3, BINS)), cut.rings[None]])
-    part = merge_parts(Part(largest, rings), options.scale)
+    split = sum_groups(_split_groups(words), options.scale, call.with_stats)
+    max_logit = torch.cat([_floats(words[..., LARGEST]), split.max_logit[None]])
+    rings = torch.cat([words[..., :LARGEST].unflatten(-1, (3, BINS)), split.rings[None]])
+    part = merge_parts(Part(max_logit, rings), options.scale)
 
-    held = (options.targets >= starts) & (options.targets < stops)
-    z = _floats(torch.where(held, words[..., PICKED:], 0).sum(0))
+    in_shard = (options.targets >= starts) & (options.targets < stops)
+    z = _floats(torch.where(in_shard, words[..., PICKED:], 0).sum(0))
     in_order = (starts == torch.cat([torch.zeros_like(stops[:1]), stops[:-1]])).all(0)
     if call.vocab_size:
         in_order &= stops[-1] == call.vocab_size
-    write_scores(call, out, slice(None), options, options.bad(stops[-1]) | ~in_order[:, 0], part, z)
+    invalid = options.invalid(stops[-1]) | ~in_order[:, 0]
+    write_scores(call, out, slice(None), options, invalid, part, z)
 
 
-def _cut_groups(words: Tensor) -> Tensor:
+def _split_groups(words: Tensor) -> Tensor:
     """`[rows, shards * 32]`: each shard's tail, completed by the heads of the shards after it."""
     starts, stops = words[..., START, None], words[..., STOP, None]
     heads, tails = words[..., EDGES:PICKED].contiguous().view(torch.float32).chunk(2, -1)

@@ -48,7 +48,7 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
             ALIGNED=aligned,
             num_warps=8,
         )
-    _write_gradient(
+    _backward(
         (logits.rows * triton.cdiv(logits.width, TILE),),
         logits=rows_argument(logits),
         grad=rows_argument(grad),
@@ -76,7 +76,7 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
 def _sum_dense_rows(
     dense: RowsArgument, vocab_size: tl.int32, sums: tl.tensor, ALIGNED: tl.constexpr
 ) -> None:
-    """Grid: rows. A program sums one row of log_softmax's upstream gradient."""
+    """Grid: one program a row. It sums log_softmax's upstream gradient in the contract's order."""
     row = tl.program_id(0).to(tl.int64)
     start, end = row_start(dense, row, ALIGNED), whole_vectors(vocab_size, dense.data, ALIGNED)
     lanes = tl.zeros((_GRADIENT_LANES,), tl.float32)
@@ -87,7 +87,7 @@ def _sum_dense_rows(
 
 
 @Kernel
-def _write_gradient(
+def _backward(
     logits: RowsArgument,
     grad: RowsArgument,
     width: tl.int32,
@@ -107,46 +107,51 @@ def _write_gradient(
     ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Grid: rows x tiles. A program writes one tile of the logits' gradient."""
+    """Grid: rows x tiles. A program stores one tile of the logits' gradient.
+
+    `dense` replaces `targets` for log_softmax, which has an upstream gradient for every column.
+    """
     row, tile = row_and_tile(tl.cdiv(width, TILE))
     column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
-    live = tl.load(state + 2) != 0
+    active = tl.load(state + 2) != 0
 
     zero = tl.zeros((), tl.float32)
-    direct_sum, holds_target = load_or(dense_sums, row, zero), False
+    direct_sum, has_target = load_or(dense_sums, row, zero), False
     if targets is not None:
         for k in range(row * per_row, (row + 1) * per_row):
-            target, upstream = _target(targets, grad_logprob, k, ignore_index)
+            target, upstream = _load_target(targets, grad_logprob, k, ignore_index)
             direct_sum += upstream
-            holds_target |= (target >= tile * TILE) & (target < (tile + 1) * TILE)
-    of_entropy = load_or(grad_entropy, row, zero)
-    per_p = load_or(grad_sum_p_squared, row, zero) * 2.0
+            has_target |= (target >= tile * TILE) & (target < (tile + 1) * TILE)
+    entropy_grad = load_or(grad_entropy, row, zero)
+    p_coeff = load_or(grad_sum_p_squared, row, zero) * 2.0
     constant = load_or(grad_logsumexp, row, zero) - direct_sum
-    constant = constant - of_entropy * tl.load(state + 3) - per_p * tl.load(state + 4)
-    coefficients = (constant, of_entropy * -LN2, per_p)
-    inside = live & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
-    z = load_capped(row_start(logits, row, ALIGNED) + column, inside, cap, CAPPED)
+    constant = constant - entropy_grad * tl.load(state + 3) - p_coeff * tl.load(state + 4)
+    coefficients = (constant, entropy_grad * -LN2, p_coeff)
+    mask = active & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
+    z = load_capped(row_start(logits, row, ALIGNED) + column, mask, cap, CAPPED)
 
-    # `direct` is the upstream gradient that lands on each column. Most tiles have none.
+    # `direct` is the upstream gradient of each column's own log-prob. Most tiles have no target.
     if dense is not None:
-        direct = zero + tl.load(row_start(dense, row, ALIGNED) + column, mask=inside, other=0.0)
+        direct = zero + tl.load(row_start(dense, row, ALIGNED) + column, mask=mask, other=0.0)
         result = _gradient(z, direct, state, coefficients, cap, CAPPED)
-    elif holds_target:
+    elif has_target:
         direct = tl.zeros((TILE,), tl.float32)
         if targets is not None:
             for k in range(row * per_row, (row + 1) * per_row):
-                target, upstream = _target(targets, grad_logprob, k, ignore_index)
+                target, upstream = _load_target(targets, grad_logprob, k, ignore_index)
                 direct += tl.where(column == target, upstream, 0.0)
         result = _gradient(z, direct, state, coefficients, cap, CAPPED)
     else:
         result = _gradient(z, zero, state, coefficients, cap, CAPPED)
     in_row = column < whole_vectors(width, logits.data, ALIGNED)
-    tl.store(row_start(grad, row, ALIGNED) + column, tl.where(inside, result, 0.0), mask=in_row)
+    tl.store(row_start(grad, row, ALIGNED) + column, tl.where(mask, result, 0.0), mask=in_row)
 
 
 @triton.jit
-def _target(targets: tl.tensor, grads: tl.tensor, k: tl.tensor, ignored: tl.tensor) -> tl.tuple:
+def _load_target(
+    targets: tl.tensor, grads: tl.tensor, k: tl.tensor, ignored: tl.tensor
+) -> tl.tuple:
     target = tl.load(targets + k).to(tl.int64)
     return target, tl.where(target != ignored, tl.load(grads + k), 0.0)
 
@@ -160,14 +165,14 @@ def _gradient(
     cap: tl.tensor,
     CAPPED: tl.constexpr,
 ) -> tl.tensor:
-    """`(direct + p * (constant + per_log2 * log2(p) + per_p * p)) / temperature`."""
-    constant, per_log2, per_p = coefficients
+    """`(direct + p * (constant + log2_p_coeff * log2(p) + p_coeff * p)) / temperature`."""
+    constant, log2_p_coeff, p_coeff = coefficients
     inverse_temperature = tl.load(state + 2)
     logprob = log_probability(z, tl.load(state), tl.load(state + 1), inverse_temperature)
     log2_p = tl.maximum(logprob * LOG2E, UNDERFLOW)
     p = exp2_bounded(log2_p)
-    factor = tl.fma(per_log2 * inverse_temperature, log2_p, constant * inverse_temperature)
-    factor = tl.fma(per_p * inverse_temperature, p, factor)
+    factor = tl.fma(log2_p_coeff * inverse_temperature, log2_p, constant * inverse_temperature)
+    factor = tl.fma(p_coeff * inverse_temperature, p, factor)
     result = tl.fma(p, factor, direct * inverse_temperature)
     if CAPPED:
         tanh = z * divide(1.0, cap)

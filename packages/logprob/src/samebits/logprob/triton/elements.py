@@ -13,10 +13,10 @@ _T0, _T1, _T2, _T3, _T4, _T5, _T6 = map(tl.constexpr, contract.TANH_COEFFICIENTS
 
 @triton.jit
 def load_capped(
-    pointers: tl.tensor, inside: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
+    pointers: tl.tensor, mask: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
 ) -> tl.tensor:
-    """Float32 logits, or `cap * tanh(x / cap)` of them; `-inf` where they aren't inside."""
-    x = tl.load(pointers, mask=inside, other=-INF).to(tl.float32)
+    """Float32 logits, or `cap * tanh(x / cap)` of them; `-inf` where `mask` is false."""
+    x = tl.load(pointers, mask=mask, other=-INF).to(tl.float32)
     if CAPPED:
         a = x * divide(1.0, cap)
         square = a * a
@@ -32,6 +32,7 @@ def load_capped(
 
 @triton.jit
 def log_probability(
-    z: tl.tensor, largest: tl.tensor, log_sum: tl.tensor, inverse_temperature: tl.tensor
+    z: tl.tensor, max_logit: tl.tensor, log_sum: tl.tensor, inverse_temperature: tl.tensor
 ) -> tl.tensor:
-    return tl.fma(tl.fma(z, 0.5, largest * -0.5), inverse_temperature * 2.0, 0.0 - log_sum)
+    """`(z - max) / temperature - log_sum`. Halving z and the maximum first avoids an overflow."""
+    return tl.fma(tl.fma(z, 0.5, max_logit * -0.5), inverse_temperature * 2.0, 0.0 - log_sum)

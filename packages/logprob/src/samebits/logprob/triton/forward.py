@@ -1,4 +1,4 @@
-"""Forward: programs sum parts of rows, and one program a row merges them and scores its targets."""
+"""Forward splits each row among programs, and a second kernel merges their partial sums."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from samebits.logprob.triton.rows import (
     LARGEST,
     PART_WORDS,
     TARGET_TILE,
-    is_usable,
+    in_range,
     load_parts,
     merge_parts,
     row_arguments,
@@ -37,7 +37,7 @@ from samebits.logprob.triton.summary import (
     BINS,
     NO_BIN,
     add_to_bins,
-    group_terms,
+    group_sums,
     merge_bins,
 )
 
@@ -79,9 +79,9 @@ def score(call: Score, out: Scores) -> None:
     source = {"logits": rows_argument(logits), "vocab_size": call.vocab_size, **cap_arguments(call)}
     rows = row_arguments(call)
     parts = sum_parts(call, logits.rows, source, rows, aligned)
-    _finish_rows((logits.rows,), **source, **rows, **parts, **out._asdict(), num_warps=1)
+    _merge_splits((logits.rows,), **source, **rows, **parts, **out._asdict(), num_warps=1)
     if call.targets is None:
-        _write_rows(
+        _log_softmax(
             (logits.rows * triton.cdiv(logits.width, ROW_TILE),),
             **source,
             width=logits.width,
@@ -111,42 +111,46 @@ def _sum_parts(
     ALIGNED: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """Grid: rows x splits. A program sums every `splits`-th tile of its row into one part."""
+    """Grid: rows x splits. A program sums every `splits`-th tile of its row, and stores one part.
+
+    A tile is GROUPS groups of 32 logits. Each thread has one group, and its own running bins.
+    """
     row, split = row_and_tile(splits)
     start = row_start(logits, row, ALIGNED)
     end = whole_vectors(vocab_size, logits.data, ALIGNED)
-    live, _ = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
+    active, _ = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
     scale = divide(LOG2E, load_or(temperatures, row, temperature))
 
-    largest = tl.full((GROUPS,), -INF, tl.float32)
-    highest = tl.full((GROUPS,), NO_BIN, tl.int64)  # exponent
-    masses = tl.zeros((GROUPS, BINS), tl.int64)
-    moments, squares = masses, masses
-    for tile in range(split, tl.where(live, tl.cdiv(end, GROUPS * _GROUP), 0), splits):
+    max_logit = tl.full((GROUPS,), -INF, tl.float32)
+    max_exponent = tl.full((GROUPS,), NO_BIN, tl.int64)
+    exp_bins = tl.zeros((GROUPS, BINS), tl.int64)
+    weighted_bins, squared_bins = exp_bins, exp_bins
+    for tile in range(split, tl.where(active, tl.cdiv(end, GROUPS * _GROUP), 0), splits):
         group = tile * GROUPS + tl.arange(0, GROUPS)
         first = group[:, None] * _GROUP + tl.arange(0, _LANES)[None, :]
-        quarters = ()
+        chunks = ()
         for step in tl.static_range(_GROUP // _LANES):
             column = first + step * _LANES
-            quarters += (load_capped(start + column, column < end, cap, CAPPED),)  # type: ignore[assignment]
-        group_largest, exponent, sums = group_terms(quarters, scale)
-        masses = add_to_bins(masses, highest >> 4, exponent >> 4, sums[0])
+            chunks += (load_capped(start + column, column < end, cap, CAPPED),)  # type: ignore[assignment]
+        group_max, exponent, sums = group_sums(chunks, scale)
+        exp_bins = add_to_bins(exp_bins, max_exponent >> 4, exponent >> 4, sums[0])
         if STATS:
-            moments = add_to_bins(moments, highest >> 4, exponent >> 4, sums[1])
-            squares = add_to_bins(squares, highest >> 3, exponent >> 3, sums[2])
-        largest, highest = tl.maximum(largest, group_largest), tl.maximum(highest, exponent)
+            weighted_bins = add_to_bins(weighted_bins, max_exponent >> 4, exponent >> 4, sums[1])
+            squared_bins = add_to_bins(squared_bins, max_exponent >> 3, exponent >> 3, sums[2])
+        max_logit = tl.maximum(max_logit, group_max)
+        max_exponent = tl.maximum(max_exponent, exponent)
 
     part = parts + tl.program_id(0).to(tl.int64) * PART_WORDS
     slot = tl.arange(0, BINS)
-    tl.store(part + LARGEST, tl.max(largest).to(tl.int32, bitcast=True))
-    tl.store(part + slot, merge_bins(masses, highest >> 4))
+    tl.store(part + LARGEST, tl.max(max_logit).to(tl.int32, bitcast=True))
+    tl.store(part + slot, merge_bins(exp_bins, max_exponent >> 4))
     if STATS:
-        tl.store(part + BINS + slot, merge_bins(moments, highest >> 4))
-        tl.store(part + 2 * BINS + slot, merge_bins(squares, highest >> 3))
+        tl.store(part + BINS + slot, merge_bins(weighted_bins, max_exponent >> 4))
+        tl.store(part + 2 * BINS + slot, merge_bins(squared_bins, max_exponent >> 3))
 
 
 @Kernel
-def _finish_rows(
+def _merge_splits(
     logits: RowsArgument,
     vocab_size: tl.int32,
     cap: tl.float32,
@@ -166,16 +170,26 @@ def _finish_rows(
     CAPPED: tl.constexpr,
     STATS: tl.constexpr,
 ) -> None:
-    """Grid: rows. A program writes its row's state, statistics and targets' log-probs."""
+    """Grid: one program a row. It merges the parts, and stores the row's outputs and state."""
     row = tl.program_id(0).to(tl.int64)
-    live, bad = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
+    active, invalid = row_status(row, targets, per_row, ignore_index, mask, vocab_size)
     temperature = load_or(temperatures, row, temperature)
-    bad |= ~is_usable(temperature)
+    invalid |= ~in_range(temperature)
     split, scale = tl.arange(0, MAX_SPLITS), divide(LOG2E, temperature)
     parts += (row * splits + split) * PART_WORDS
     merged = merge_parts(load_parts(parts, split < splits, scale, STATS))
-    usable, largest, log_sum, inverse_temperature = write_state(
-        row, merged, scale, temperature, live, bad, entropy, logsumexp, sum_p_squared, state, STATS
+    finite, max_logit, log_sum, inverse_temperature = write_state(
+        row,
+        merged,
+        scale,
+        temperature,
+        active,
+        invalid,
+        entropy,
+        logsumexp,
+        sum_p_squared,
+        state,
+        STATS,
     )
 
     if targets is not None:
@@ -183,14 +197,14 @@ def _finish_rows(
         for first in range(0, per_row, TARGET_TILE):
             k = first + tl.arange(0, TARGET_TILE)
             target = tl.load(targets + row * per_row + k, mask=k < per_row).to(tl.int64)
-            scored = live & (k < per_row) & (target != ignore_index)
-            z = load_capped(start + target, scored & usable, cap, CAPPED)
-            value = log_probability(z, largest, log_sum, inverse_temperature)
+            scored = active & (k < per_row) & (target != ignore_index)
+            z = load_capped(start + target, scored & finite, cap, CAPPED)
+            value = log_probability(z, max_logit, log_sum, inverse_temperature)
             tl.store(logprob + row * per_row + k, tl.where(scored, value, 0.0), mask=k < per_row)
 
 
 @Kernel
-def _write_rows(
+def _log_softmax(
     logits: RowsArgument,
     vocab_size: tl.int32,
     cap: tl.float32,
@@ -201,15 +215,15 @@ def _write_rows(
     ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Grid: rows x tiles. A program writes one tile of log_softmax."""
+    """Grid: rows x tiles. A program stores one tile of log-probs, using the row's state."""
     row, tile = row_and_tile(tl.cdiv(width, TILE))
     column = tile * TILE + tl.arange(0, TILE)
     state += row * STATE_WIDTH
     inverse_temperature = tl.load(state + 2)
-    live = inverse_temperature != 0
-    inside = live & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
+    active = inverse_temperature != 0
+    inside = active & (column < whole_vectors(vocab_size, logits.data, ALIGNED))
     z = load_capped(row_start(logits, row, ALIGNED) + column, inside, cap, CAPPED)
     value = log_probability(z, tl.load(state), tl.load(state + 1), inverse_temperature)
-    target = aligned_start(logprob, row * width, ALIGNED) + column
+    destination = aligned_start(logprob, row * width, ALIGNED) + column
     in_row = column < whole_vectors(width, logits.data, ALIGNED)
-    tl.store(target, tl.where(live, value, 0.0), mask=in_row)
+    tl.store(destination, tl.where(active, value, 0.0), mask=in_row)

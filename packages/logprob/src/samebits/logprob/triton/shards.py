@@ -1,4 +1,7 @@
-"""Vocabulary shards: a row's sums become a message, and all shards' messages become its scores."""
+"""Vocabulary shards: each reduces a row to a message, and merging those gives the row's outputs.
+
+reference/shards.py explains a shard's head and tail, and message.py has the layout.
+"""
 
 import triton
 import triton.language as tl
@@ -14,14 +17,14 @@ from samebits.logprob.triton.rows import (
     LARGEST,
     PART_WORDS,
     TARGET_TILE,
-    is_usable,
+    in_range,
     load_parts,
     merge_parts,
     row_arguments,
     row_status,
     write_state,
 )
-from samebits.logprob.triton.summary import BINS, add_to_bins, group_terms
+from samebits.logprob.triton.summary import BINS, add_to_bins, group_sums
 
 _GROUP, _LANES = tl.constexpr(contract.GROUP), tl.constexpr(contract.LANES)
 _START, _STOP = tl.constexpr(message.START), tl.constexpr(message.STOP)
@@ -62,7 +65,7 @@ def merge(call: Score, out: Scores) -> None:
         **out._asdict(),
         SHARDS=max(triton.next_power_of_2(len(call.messages)), 8),
         num_warps=1,
-        maxnreg=128,  # left alone, ptxas spills to stay at 64
+        maxnreg=128,  # otherwise ptxas spills to stay at 64 registers
     )
 
 
@@ -89,17 +92,20 @@ def _write_messages(
     CAPPED: tl.constexpr,
     STATS: tl.constexpr,
 ) -> None:
-    """Grid: rows. A program writes its row's message, over zeros."""
+    """Grid: one program a row. It fills in the row's message, which starts as zeros.
+
+    That is the merged parts, the logits of the shard's head and tail, and those of the targets.
+    """
     row = tl.program_id(0).to(tl.int64)
     words = messages + row * (_PICKED + per_row)
     temperature = load_or(temperatures, row, temperature)
-    read, _ = row_status(row, targets, per_row, ignore_index, mask, stop)
-    read &= is_usable(temperature)
+    active, _ = row_status(row, targets, per_row, ignore_index, mask, stop)
+    active &= in_range(temperature)
 
     split = tl.arange(0, MAX_SPLITS)
     parts += (row * splits + split) * PART_WORDS
     scale = divide(LOG2E, temperature)
-    merged = merge_parts(load_parts(parts, read & (split < splits), scale, STATS))
+    merged = merge_parts(load_parts(parts, active & (split < splits), scale, STATS))
     for ring in tl.static_range(3):
         bins = tl.where(tl.abs(merged[0]) < INF, merged[1 + ring], 0)
         tl.store(words + ring * BINS + tl.arange(0, BINS), bins)
@@ -107,45 +113,46 @@ def _write_messages(
     tl.store(words + _START, start)
     tl.store(words + _STOP, stop)
 
-    by_id = row_start(logits, row, False) - start
+    token_zero = row_start(logits, row, False) - start
     at = tl.arange(0, 2 * _GROUP)
     in_head = at < _GROUP
     first = tl.where(in_head, start, stop) // _GROUP * _GROUP
     ids = first + at % _GROUP
-    held = read & (ids >= start) & (ids < stop) & (in_head == (first < start))
-    tl.store(_edges(words) + at, load_capped(by_id + ids, held, cap, CAPPED), mask=held)
+    in_shard = active & (ids >= start) & (ids < stop) & (in_head == (first < start))
+    edges = _edges(words) + at
+    tl.store(edges, load_capped(token_zero + ids, in_shard, cap, CAPPED), mask=in_shard)
 
     for first_k in range(0, per_row, TARGET_TILE):
         k = first_k + tl.arange(0, TARGET_TILE)
         target = tl.load(targets + row * per_row + k, mask=k < per_row, other=-1).to(tl.int64)
-        picked = read & (target != ignore_index) & (target >= start) & (target < stop)
-        z = load_capped(by_id + target, picked, cap, CAPPED)
-        tl.store(words + _PICKED + k, z.to(tl.int32, bitcast=True), mask=picked)
+        has_target = active & (target != ignore_index) & (target >= start) & (target < stop)
+        z = load_capped(token_zero + target, has_target, cap, CAPPED)
+        tl.store(words + _PICKED + k, z.to(tl.int32, bitcast=True), mask=has_target)
 
 
 @triton.jit
-def _cut_groups(
+def _split_groups(
     first_words: tl.tensor,
     stride: tl.tensor,
     shards: tl.tensor,
     starts: tl.tensor,
     stops: tl.tensor,
 ) -> tl.tuple:
-    """Each shard's tail, completed by the heads of the shards after it, in quarters."""
+    """Each shard's tail, completed by the heads of the shards after it, as four chunks of 8."""
     shard = tl.arange(0, starts.shape[0])[:, None]
     first, stops = stops[:, None] // _GROUP * _GROUP, stops[:, None]
     has_tail = (starts[:, None] <= first) & (first < stops)
-    quarters = ()
+    chunks = ()
     for step in tl.static_range(_GROUP // _LANES):
         at = step * _LANES + tl.arange(0, _LANES)[None, :]
         ids = first + at
-        holder = shard + tl.zeros_like(ids)
+        owner = shard + tl.zeros_like(ids)
         for other in range(shards):
             beyond = ids >= tl.load(first_words + other * stride + _STOP)
-            holder += ((other >= shard) & beyond).to(tl.int32)
-        edge = _edges(first_words + holder * stride) + tl.where(holder == shard, _GROUP, 0) + at
-        quarters += (tl.load(edge, mask=has_tail & (holder < shards), other=-INF),)  # type: ignore[assignment]
-    return quarters
+            owner += ((other >= shard) & beyond).to(tl.int32)
+        edge = _edges(first_words + owner * stride) + tl.where(owner == shard, _GROUP, 0) + at
+        chunks += (tl.load(edge, mask=has_tail & (owner < shards), other=-INF),)  # type: ignore[assignment]
+    return chunks
 
 
 @Kernel
@@ -167,7 +174,10 @@ def _merge_messages(
     STATS: tl.constexpr,
     SHARDS: tl.constexpr,
 ) -> None:
-    """Grid: rows. A program writes its row's state, statistics and targets' log-probs."""
+    """Grid: one program a row. It stores the row's outputs and state.
+
+    It adds every shard's sums, and the groups that the shards' boundaries split.
+    """
     row = tl.program_id(0).to(tl.int64)
     first_words = messages + row * (_PICKED + per_row)
     stride = tl.num_programs(0) * (_PICKED + per_row)
@@ -179,28 +189,30 @@ def _merge_messages(
     end = tl.load(first_words + (shards - 1) * stride + _STOP)
 
     temperature = load_or(temperatures, row, temperature)
-    live, bad = row_status(row, targets, per_row, ignore_index, mask, end)
-    bad |= ~is_usable(temperature) | ((vocab_size != 0) & (vocab_size != end))
-    bad |= tl.max((starts != expected_starts).to(tl.int32)) > 0
+    active, invalid = row_status(row, targets, per_row, ignore_index, mask, end)
+    invalid |= ~in_range(temperature) | ((vocab_size != 0) & (vocab_size != end))
+    invalid |= tl.max((starts != expected_starts).to(tl.int32)) > 0
 
     scale = divide(LOG2E, temperature)
-    largest, highest, masses, moments, squares = load_parts(words, present, scale, STATS)
-    cut_groups = _cut_groups(first_words, stride, shards, starts, stops)
-    cut_largest, exponent, sums = group_terms(cut_groups, scale)
-    parts = (
-        tl.maximum(largest, cut_largest),
-        tl.maximum(highest, exponent),
-        add_to_bins(masses, highest >> 4, exponent >> 4, sums[0]),
-        add_to_bins(moments, highest >> 4, exponent >> 4, sums[1]),
-        add_to_bins(squares, highest >> 3, exponent >> 3, sums[2]),
+    max_logit, max_exponent, exp_bins, weighted_bins, squared_bins = load_parts(
+        words, present, scale, STATS
     )
-    usable, row_largest, log_sum, inverse_temperature = write_state(
+    split_groups = _split_groups(first_words, stride, shards, starts, stops)
+    split_max, exponent, sums = group_sums(split_groups, scale)
+    parts = (
+        tl.maximum(max_logit, split_max),
+        tl.maximum(max_exponent, exponent),
+        add_to_bins(exp_bins, max_exponent >> 4, exponent >> 4, sums[0]),
+        add_to_bins(weighted_bins, max_exponent >> 4, exponent >> 4, sums[1]),
+        add_to_bins(squared_bins, max_exponent >> 3, exponent >> 3, sums[2]),
+    )
+    finite, row_max, log_sum, inverse_temperature = write_state(
         row,
         merge_parts(parts),
         scale,
         temperature,
-        live,
-        bad,
+        active,
+        invalid,
         entropy,
         logsumexp,
         sum_p_squared,
@@ -211,10 +223,11 @@ def _merge_messages(
     for first_k in range(0, per_row, TARGET_TILE):
         k = first_k + tl.arange(0, TARGET_TILE)
         target = tl.load(targets + row * per_row + k, mask=k < per_row).to(tl.int64)
-        scored = live & (k < per_row) & (target != ignore_index)
-        held = (scored & usable)[None, :] & (target[None, :] >= starts[:, None])
-        held &= target[None, :] < stops[:, None]
-        bits = tl.sum(tl.load(words[:, None] + _PICKED + k[None, :], mask=held, other=0), axis=0)
+        scored = active & (k < per_row) & (target != ignore_index)
+        in_shard = (scored & finite)[None, :] & (target[None, :] >= starts[:, None])
+        in_shard &= target[None, :] < stops[:, None]
+        by_shard = tl.load(words[:, None] + _PICKED + k[None, :], mask=in_shard, other=0)
+        bits = tl.sum(by_shard, axis=0)
         z = bits.to(tl.int32).to(tl.float32, bitcast=True)
-        value = log_probability(z, row_largest, log_sum, inverse_temperature)
+        value = log_probability(z, row_max, log_sum, inverse_temperature)
         tl.store(logprob + row * per_row + k, tl.where(scored, value, 0.0), mask=k < per_row)

@@ -1,4 +1,7 @@
-"""The few numbers that a sample's step needs: the twin of reference/coefficients.py."""
+"""A sample's scalar coefficients for one step, as in reference/coefficients.py.
+
+An invalid step index or timestep makes them NaN.
+"""
 
 from typing import Any
 
@@ -24,10 +27,10 @@ def interval_arguments(call: Update | UpdateGrad | Transition | TransitionGrad) 
 
 
 @triton.jit
-def interval_of(
+def load_interval(
     sigmas: tl.tensor, steps: tl.tensor, indices: tl.tensor, index: tl.tensor, at: tl.tensor
 ) -> tl.tuple:
-    """Whether the step is the first, its sigma and the next."""
+    """(whether the step is the first, its sigma, the next sigma)."""
     if indices is not None:
         index = tl.load(indices + at).to(tl.int64)
     valid = (index >= 0) & (index < steps)
@@ -37,15 +40,16 @@ def interval_of(
 
 @triton.jit
 def step_weights(interval: tl.tuple, FORM: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """(dt, a, b): a step moves by `dt * velocity`, and mixes two terms with weights a and b."""
     _, sigma, next_sigma = interval
     if FORM == "velocity":
-        reach, a, b = sigma - next_sigma, sigma * 0.0 + 1.0, tl.zeros_like(sigma)
+        dt, a, b = sigma - next_sigma, sigma * 0.0 + 1.0, tl.zeros_like(sigma)
     elif FORM == "stochastic":
-        reach, a, b = sigma, 1.0 - next_sigma, next_sigma
+        dt, a, b = sigma, 1.0 - next_sigma, next_sigma
     else:
-        reach, a = rounded(1.0 - rounded(1.0 - sigma, DTYPE), DTYPE), divide(next_sigma, sigma)
+        dt, a = rounded(1.0 - rounded(1.0 - sigma, DTYPE), DTYPE), divide(next_sigma, sigma)
         b = 1.0 - a
-    return reach, a, b
+    return dt, a, b
 
 
 @triton.jit
@@ -60,15 +64,17 @@ def noising_weights(
 
 
 @triton.jit
-def gaussian_of(interval: tl.tuple, noise_level: tl.tensor, is_flow: tl.tensor) -> tl.tuple:
-    """The mean's factors on the sample and the velocity, and the deviation."""
+def gaussian(interval: tl.tuple, noise_level: tl.tensor, is_flow: tl.tensor) -> tl.tuple:
+    """(A, B, std): the next sample is normal, with mean `A * sample + B * velocity`."""
     is_first, sigma, next_sigma = interval
-    h, clean = sigma - next_sigma, 1.0 - sigma
-    of_flow = tl.where(is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, clean)
-    k = divide(noise_level * noise_level, tl.where(is_flow != 0, of_flow, sigma))
+    h, one_minus_sigma = sigma - next_sigma, 1.0 - sigma
+    flow_denominator = tl.where(
+        is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, one_minus_sigma
+    )
+    k = divide(noise_level * noise_level, tl.where(is_flow != 0, flow_denominator, sigma))
     variance = k * sigma * h
-    of_sample, of_velocity = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * clean)
-    finite = tl.abs(of_sample) + tl.abs(of_velocity) + variance < INF
+    sample_coeff, velocity_coeff = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * one_minus_sigma)
+    finite = tl.abs(sample_coeff) + tl.abs(velocity_coeff) + variance < INF
     valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
     std = tl.where(valid, sqrt(variance), nan())
-    return tl.where(valid, of_sample, nan()), tl.where(valid, of_velocity, nan()), std
+    return tl.where(valid, sample_coeff, nan()), tl.where(valid, velocity_coeff, nan()), std

@@ -1,4 +1,7 @@
-"""One pass counts the points that stay, and a second recomputes and writes them."""
+"""Builds the sigma schedule, dropping each point that equals the one before it.
+
+This is a stream compaction in two passes: count, then write. Both compute the points.
+"""
 
 import triton
 import triton.language as tl
@@ -20,8 +23,8 @@ def build_schedule(call: Points, out: Table) -> None:
     if out.length is not None:
         counts = out.length.new_empty(tiles)
         if tiles > 1:
-            _count((tiles - 1,), **points, tile_counts=counts, num_warps=_WARPS)
-    _write(
+            _count_distinct((tiles - 1,), **points, tile_counts=counts, num_warps=_WARPS)
+    _write_points(
         (tiles,),
         **points,
         tile_counts=counts,
@@ -42,17 +45,17 @@ def _sigma_at(
 
 
 @Kernel
-def _count(
+def _count_distinct(
     count: tl.int32, step: tl.float32, a: tl.float32, b: tl.float32, tile_counts: tl.tensor
 ) -> None:
-    """Grid: whole tiles. A program counts the points of its tile that stay."""
+    """Grid: one program for each tile but the last. It counts the tile's distinct points."""
     i = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
-    stays = (i == 0) | (_sigma_at(i, count, step, a, b) != _sigma_at(i - 1, count, step, a, b))
-    tl.store(tile_counts + tl.program_id(0), tl.sum(stays.to(tl.int32)))
+    distinct = (i == 0) | (_sigma_at(i, count, step, a, b) != _sigma_at(i - 1, count, step, a, b))
+    tl.store(tile_counts + tl.program_id(0), tl.sum(distinct.to(tl.int32)))
 
 
 @Kernel
-def _write(
+def _write_points(
     count: tl.int32,
     step: tl.float32,
     a: tl.float32,
@@ -62,14 +65,14 @@ def _write(
     timesteps: tl.tensor,
     length: tl.tensor,
 ) -> None:
-    """Grid: tiles. A program writes the points of its tile that stay, after earlier tiles'."""
+    """Grid: one program a tile. It writes its distinct points after those of earlier tiles."""
     i = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
-    sigma, stays, slot = _sigma_at(i, count, step, a, b), i < count, i
+    sigma, distinct, slot = _sigma_at(i, count, step, a, b), i < count, i
     if length is not None:
-        stays &= (i == 0) | (sigma != _sigma_at(i - 1, count, step, a, b))
+        distinct &= (i == 0) | (sigma != _sigma_at(i - 1, count, step, a, b))
         tile = tl.arange(0, _MAX_TILES)
         earlier = tl.sum(tl.load(tile_counts + tile, mask=tile < tl.program_id(0), other=0))
-        slot = earlier + tl.cumsum(stays.to(tl.int32), 0) - 1
+        slot = earlier + tl.cumsum(distinct.to(tl.int32), 0) - 1
         tl.store(length + tl.zeros_like(i), slot + 1, mask=i == count - 1)
-    tl.store(sigmas + slot, sigma, mask=stays)
-    tl.store(timesteps + slot, 1.0 - sigma, mask=stays & (i < count - 1))
+    tl.store(sigmas + slot, sigma, mask=distinct)
+    tl.store(timesteps + slot, 1.0 - sigma, mask=distinct & (i < count - 1))

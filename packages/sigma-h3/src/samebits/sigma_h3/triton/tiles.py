@@ -1,4 +1,7 @@
-"""A program works on one tile of one sample, held as `[TILE / QUAD, QUAD]`."""
+"""Loads and stores of a tile: TILE consecutive values of a sample, as `[TILE / VECTOR, VECTOR]`.
+
+DENSE says that each sample is contiguous, and ALIGNED that rows are whole, aligned vectors.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,19 +20,19 @@ from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import Batch
 
 TILE = tl.constexpr(contract.TILE)
-QUAD = tl.constexpr(contract.QUAD)
+VECTOR = tl.constexpr(contract.QUAD)
 
 
 class Tile(NamedTuple):
     sample: Any
-    in_sample: Any  # the number of its first value
-    in_batch: Any
+    sample_offset: Any  # of its first value
+    batch_offset: Any
     width: Any  # of the inputs' rows
-    inside: Any  # a mask
+    mask: Any
 
 
 def batch_arguments(batch: Batch, *names: str) -> dict[str, Any]:
-    """What every tiled kernel is launched with. `names` are its inputs'."""
+    """The launch arguments that all tiled kernels share. `names` names the kernel's inputs."""
     present = [rows for rows in batch.inputs if rows is not None]
     # The outputs are new, and their samples fill whole vectors of any dtype if 8 divides the size.
     aligned = batch.size % 8 == 0 and all(rows.aligned for rows in present)
@@ -39,33 +42,33 @@ def batch_arguments(batch: Batch, *names: str) -> dict[str, Any]:
         "width": present[0].width,
         "DENSE": batch.dense,
         "ALIGNED": aligned,
-        # Finding each value's row on its own takes too many registers for 16 values a thread.
+        # An unaligned view needs an address for each value, too many registers for 4 warps.
         "num_warps": 4 if batch.dense or aligned else 16,
     }
 
 
 @triton.jit
-def _quads() -> tl.tensor:
-    return tl.arange(0, TILE // QUAD)[:, None] * QUAD
+def _vector_starts() -> tl.tensor:
+    return tl.arange(0, TILE // VECTOR)[:, None] * VECTOR
 
 
 @triton.jit
 def _positions() -> tl.tensor:
-    return _quads() + tl.arange(0, QUAD)[None, :]
+    return _vector_starts() + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit
-def this_tile(size: tl.tensor, width: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+def program_tile(size: tl.tensor, width: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
     sample, tile = row_and_tile(tl.cdiv(size, TILE).to(tl.int32))
-    in_sample = tile.to(tl.int64) * TILE
-    count = tl.minimum(size - in_sample, TILE).to(tl.int32)
+    sample_offset = tile.to(tl.int64) * TILE
+    count = tl.minimum(size - sample_offset, TILE).to(tl.int32)
     if ALIGNED:
-        count = count // QUAD * QUAD  # so that the mask doesn't split a quad
-    return Tile(sample, in_sample, sample * size + in_sample, width, _positions() < count)
+        count = count // VECTOR * VECTOR  # so that the mask doesn't split a vector
+    return Tile(sample, sample_offset, sample * size + sample_offset, width, _positions() < count)
 
 
 @triton.jit
-def _in_view(rows: RowsArgument, value: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _offset_in_view(rows: RowsArgument, value: tl.tensor, width: tl.tensor) -> tl.tensor:
     row = value // width
     return row_offsets(rows, row) + (value - row * width)
 
@@ -74,20 +77,21 @@ def _in_view(rows: RowsArgument, value: tl.tensor, width: tl.tensor) -> tl.tenso
 def load(rows: RowsArgument, tile: Tile, DENSE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """As float32, with zeros past the tile's end."""
     if DENSE:
-        start = row_start(rows, tile.sample, False)  # a hint here is lost in the next addition
-        addresses = aligned_start(start, tile.in_sample, ALIGNED) + _positions()
-    elif ALIGNED:  # no quad crosses rows
-        quads = _in_view(rows, tile.in_batch + _quads(), tile.width) // QUAD * QUAD
+        start = row_start(rows, tile.sample, False)  # an alignment hint here would be lost below
+        addresses = aligned_start(start, tile.sample_offset, ALIGNED) + _positions()
+    elif ALIGNED:  # no vector crosses rows
+        starts = _offset_in_view(rows, tile.batch_offset + _vector_starts(), tile.width)
+        starts = starts // VECTOR * VECTOR
         start = aligned_start(rows.data, tl.zeros_like(tile.sample), ALIGNED)
-        addresses = start + (quads + tl.arange(0, QUAD)[None, :])
+        addresses = start + (starts + tl.arange(0, VECTOR)[None, :])
     else:
-        addresses = rows.data + _in_view(rows, tile.in_batch + _positions(), tile.width)
-    return tl.load(addresses, mask=tile.inside, other=0.0).to(tl.float32)
+        addresses = rows.data + _offset_in_view(rows, tile.batch_offset + _positions(), tile.width)
+    return tl.load(addresses, mask=tile.mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def store(out: tl.tensor, tile: Tile, values: tl.tensor, ALIGNED: tl.constexpr) -> None:
-    """Writes to a contiguous output, if it is wanted."""
+    """Stores to a contiguous output, unless that is None."""
     if out is not None:
-        start = aligned_start(out, tile.in_batch, ALIGNED)
-        tl.store(start + _positions(), values.to(out.dtype.element_ty), mask=tile.inside)
+        start = aligned_start(out, tile.batch_offset, ALIGNED)
+        tl.store(start + _positions(), values.to(out.dtype.element_ty), mask=tile.mask)

@@ -9,8 +9,8 @@ from samebits.core.triton import Kernel, RowsArgument
 from samebits.sigma_h3 import contract
 from samebits.sigma_h3.batch import as_batch
 from samebits.sigma_h3.calls import Scored, Transition, TransitionGrad, TransitionGrads
-from samebits.sigma_h3.triton.coefficients import gaussian_of, interval_arguments, interval_of
-from samebits.sigma_h3.triton.tiles import QUAD, TILE, batch_arguments, load, store, this_tile
+from samebits.sigma_h3.triton.coefficients import gaussian, interval_arguments, load_interval
+from samebits.sigma_h3.triton.tiles import TILE, VECTOR, batch_arguments, load, program_tile, store
 
 _LANES = tl.constexpr(contract.LANES)
 _HALF_LOG_TWO_PI = tl.constexpr(contract.HALF_LOG_TWO_PI)
@@ -34,7 +34,7 @@ def transition_backward(call: TransitionGrad, out: TransitionGrads) -> None:
     batch = as_batch(call.mean.shape, 1, (*residual, call.grad_mean))
     _transition_backward(
         (batch.tiles,),
-        **batch_arguments(batch, "scored", "mean", "grad_mean"),
+        **batch_arguments(batch, "next_sample", "mean", "grad_mean"),
         **_sde_arguments(call),
         **out._asdict(),
         grad_logprob=call.grad_logprob,
@@ -66,22 +66,23 @@ def _transition(
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: samples x tiles. A program writes one tile of the mean and next sample, and its sum.
+    """Grid: samples x tiles. A program stores a tile of the mean and of the next sample.
 
-    `given` is the noise, or in a replay the next sample.
+    It also stores the tile's sum of (next - mean)^2. `given` is the noise, or in a replay the
+    next sample.
     """
-    tile = this_tile(size, width, ALIGNED)
+    tile = program_tile(size, width, ALIGNED)
     x, v = load(sample, tile, DENSE, ALIGNED), load(velocity, tile, DENSE, ALIGNED)
     y = load(given, tile, DENSE, ALIGNED)
-    interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
-    of_sample, of_velocity, std = gaussian_of(interval, noise_level, is_flow)
-    mean = of_sample * x + of_velocity * v
+    interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
+    sample_coeff, velocity_coeff, std = gaussian(interval, noise_level, is_flow)
+    mean = sample_coeff * x + velocity_coeff * v
     store(means, tile, mean, ALIGNED)
     if drawn is not None:
         y = rounded(mean + std * y, drawn.dtype.element_ty)
         store(drawn, tile, y, ALIGNED)
-    quads = tree_sum((y - mean) * (y - mean))
-    tl.store(tile_sums + tl.program_id(0) + tl.arange(0, 1), tree_sum(quads[None, :]))
+    vector_sums = tree_sum((y - mean) * (y - mean))
+    tl.store(tile_sums + tl.program_id(0) + tl.arange(0, 1), tree_sum(vector_sums[None, :]))
 
 
 @Kernel
@@ -98,25 +99,25 @@ def _logprob(
     noise_level: tl.float32,
     is_flow: tl.int32,
 ) -> None:
-    """Grid: samples. A program adds one sample's tiles, and writes its log-prob and deviation."""
+    """Grid: one program a sample. It adds the tiles' sums, and stores the log-prob and std."""
     sample, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(size, TILE)
-    interval = interval_of(sigmas, steps, indices, index, sample * stride)
-    _, _, std = gaussian_of(interval, noise_level, is_flow)
+    interval = load_interval(sigmas, steps, indices, index, sample * stride)
+    _, _, std = gaussian(interval, noise_level, is_flow)
     lanes = tl.zeros((_LANES,), tl.float64)
-    for turn in range(tl.cdiv(tiles, _LANES)):
-        tile = turn * _LANES + tl.arange(0, _LANES)
+    for step in range(tl.cdiv(tiles, _LANES)):
+        tile = step * _LANES + tl.arange(0, _LANES)
         sums = tl.load(tile_sums + sample * tiles + tile, mask=tile < tiles, other=0.0)
         lanes += sums.to(tl.float64)
-    wide = std.to(tl.float64)
-    misfit = tree_sum(lanes[None, :]) / (2.0 * size.to(tl.float64) * (wide * wide))
-    result = (0.0 - misfit) - (log(wide) + _HALF_LOG_TWO_PI)
+    std64 = std.to(tl.float64)
+    quadratic = tree_sum(lanes[None, :]) / (2.0 * size.to(tl.float64) * (std64 * std64))
+    result = (0.0 - quadratic) - (log(std64) + _HALF_LOG_TWO_PI)
     tl.store(logprob + sample + tl.arange(0, 1), result.to(tl.float32))
     tl.store(stds + sample, std)
 
 
 @Kernel
 def _transition_backward(
-    scored: RowsArgument,
+    next_sample: RowsArgument,
     mean: RowsArgument,
     grad_mean: RowsArgument,
     grad_logprob: tl.tensor,
@@ -134,18 +135,21 @@ def _transition_backward(
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: samples x tiles. A program writes one tile of each gradient that is wanted."""
-    tile = this_tile(size, width, ALIGNED)
-    g = tl.zeros((TILE // QUAD, QUAD), tl.float32)
-    direct = g if grad_mean is None else load(grad_mean, tile, DENSE, ALIGNED)
+    """Grid: samples x tiles. A program stores a tile of each gradient that isn't None.
+
+    Both are multiples of g, the mean's whole gradient.
+    """
+    tile = program_tile(size, width, ALIGNED)
+    g = tl.zeros((TILE // VECTOR, VECTOR), tl.float32)
+    from_mean = g if grad_mean is None else load(grad_mean, tile, DENSE, ALIGNED)
     if grad_logprob is not None:
-        residual = load(scored, tile, DENSE, ALIGNED) - load(mean, tile, DENSE, ALIGNED)
-    interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
-    of_sample, of_velocity, std = gaussian_of(interval, noise_level, is_flow)
+        residual = load(next_sample, tile, DENSE, ALIGNED) - load(mean, tile, DENSE, ALIGNED)
+    interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
+    sample_coeff, velocity_coeff, std = gaussian(interval, noise_level, is_flow)
     if grad_logprob is not None:
-        upstream = tl.load(grad_logprob + tile.sample)
-        pull = divide(upstream, size.to(tl.float32) * (std * std))
-        g = tl.where(upstream == 0, g, pull * residual)
-    g += direct
-    store(grad_sample, tile, of_sample * g, ALIGNED)
-    store(grad_velocity, tile, of_velocity * g, ALIGNED)
+        grad = tl.load(grad_logprob + tile.sample)
+        residual_coeff = divide(grad, size.to(tl.float32) * (std * std))
+        g = tl.where(grad == 0, g, residual_coeff * residual)
+    g += from_mean
+    store(grad_sample, tile, sample_coeff * g, ALIGNED)
+    store(grad_velocity, tile, velocity_coeff * g, ALIGNED)

@@ -1,4 +1,4 @@
-"""`step` and `scale_noise`: copies with arithmetic on the way."""
+"""`step` and `scale_noise`: element-wise and memory-bound."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from samebits.sigma_h3.batch import is_per_sample, update_batch
 from samebits.sigma_h3.calls import Update, Updated, UpdateGrad, UpdateGrads
 from samebits.sigma_h3.triton.coefficients import (
     interval_arguments,
-    interval_of,
+    load_interval,
     noising_weights,
     step_weights,
 )
-from samebits.sigma_h3.triton.tiles import batch_arguments, load, store, this_tile
+from samebits.sigma_h3.triton.tiles import batch_arguments, load, program_tile, store
 
 
 def update(call: Update, out: Updated) -> None:
@@ -23,7 +23,7 @@ def update(call: Update, out: Updated) -> None:
         return
     batch = update_batch(call, (call.sample, call.velocity, call.noise))
     second = call.velocity_dtype or call.noise_dtype or call.sample_dtype
-    # PyTorch's type for the second term, where a Python number doesn't take part in promotion.
+    # The dtype that PyTorch would give the second term. A Python timestep doesn't promote it.
     if call.form != "scale_noise" or call.timesteps is not None:
         second = torch.promote_types(call.sample_dtype, second)
     _update(
@@ -31,7 +31,7 @@ def update(call: Update, out: Updated) -> None:
         **batch_arguments(batch, "sample", "velocity", "noise"),
         **_rule_arguments(call),
         result=out.result,
-        SECOND=TRITON_DTYPES[second],
+        PROMOTED=TRITON_DTYPES[second],
     )
 
 
@@ -48,8 +48,8 @@ def _rule_arguments(call: Update | UpdateGrad) -> dict[str, Any]:
     return interval_arguments(call) | {
         "timesteps": call.timesteps,
         "stride": int(is_per_sample(call.indices) or is_per_sample(call.timesteps)),
-        "of_sample": call.timestep,
-        "of_noise": 1 - call.timestep,
+        "sample_coeff": call.timestep,
+        "noise_coeff": 1 - call.timestep,
         "FORM": call.form,
         "DTYPE": TRITON_DTYPES[call.sample_dtype],
     }
@@ -69,32 +69,32 @@ def _update(
     index: tl.int64,
     timesteps: tl.tensor,
     stride: tl.int32,
-    of_sample: tl.float32,
-    of_noise: tl.float32,
+    sample_coeff: tl.float32,
+    noise_coeff: tl.float32,
     FORM: tl.constexpr,
     DTYPE: tl.constexpr,
-    SECOND: tl.constexpr,
+    PROMOTED: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: samples x tiles. A program writes one tile of the result."""
-    tile = this_tile(size, width, ALIGNED)
+    """Grid: samples x tiles. A program stores one tile of the result."""
+    tile = program_tile(size, width, ALIGNED)
     x = load(sample, tile, DENSE, ALIGNED)
     if noise is not None:
         n = load(noise, tile, DENSE, ALIGNED)
     if FORM == "scale_noise":
-        _, a, b = noising_weights(timesteps, of_sample, of_noise, tile.sample * stride, DTYPE)
-        x = rounded(a * x, DTYPE) + rounded(b * n, SECOND)
+        _, a, b = noising_weights(timesteps, sample_coeff, noise_coeff, tile.sample * stride, DTYPE)
+        x = rounded(a * x, DTYPE) + rounded(b * n, PROMOTED)
     else:
         v = load(velocity, tile, DENSE, ALIGNED)
-        interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
-        reach, a, b = step_weights(interval, FORM, DTYPE)
+        interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
+        dt, a, b = step_weights(interval, FORM, DTYPE)
         if FORM == "blend":
-            x = a * x + b * rounded(x + rounded(reach * v, SECOND), SECOND)
+            x = a * x + b * rounded(x + rounded(dt * v, PROMOTED), PROMOTED)
         elif FORM == "velocity":
-            x = x + reach * v
+            x = x + dt * v
         else:
-            x = a * (x + reach * v) + b * n
+            x = a * (x + dt * v) + b * n
     store(result, tile, x, ALIGNED)
 
 
@@ -112,21 +112,23 @@ def _update_backward(
     index: tl.int64,
     timesteps: tl.tensor,
     stride: tl.int32,
-    of_sample: tl.float32,
-    of_noise: tl.float32,
+    sample_coeff: tl.float32,
+    noise_coeff: tl.float32,
     FORM: tl.constexpr,
     DTYPE: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: samples x tiles. A program writes one tile of each gradient that is wanted."""
-    tile = this_tile(size, width, ALIGNED)
+    """Grid: samples x tiles. A program stores a tile of each gradient that isn't None."""
+    tile = program_tile(size, width, ALIGNED)
     g = load(grad, tile, DENSE, ALIGNED)
     if FORM == "scale_noise":
-        reach, a, b = noising_weights(timesteps, of_sample, of_noise, tile.sample * stride, DTYPE)
+        dt, a, b = noising_weights(
+            timesteps, sample_coeff, noise_coeff, tile.sample * stride, DTYPE
+        )
     else:
-        interval = interval_of(sigmas, steps, indices, index, tile.sample * stride)
-        reach, a, b = step_weights(interval, FORM, DTYPE)
+        interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
+        dt, a, b = step_weights(interval, FORM, DTYPE)
     store(grad_sample, tile, (a + b if FORM == "blend" else a) * g, ALIGNED)
-    store(grad_velocity, tile, (b if FORM == "blend" else a) * reach * g, ALIGNED)
+    store(grad_velocity, tile, (b if FORM == "blend" else a) * dt * g, ALIGNED)
     store(grad_noise, tile, b * g, ALIGNED)

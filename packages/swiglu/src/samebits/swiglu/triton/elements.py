@@ -1,4 +1,7 @@
-"""The contract's arithmetic, element by element. `reference` is its twin."""
+"""The contract's arithmetic, element by element. `reference` has the same steps.
+
+VARIANT enables alpha, up_offset and limit. ROUNDING is the dtype that intermediates are rounded to.
+"""
 
 import triton
 import triton.language as tl
@@ -17,7 +20,7 @@ _C2, _C3, _C4, _C5, _C6 = map(tl.constexpr, contract.EXP_COEFFICIENTS)
 
 
 @triton.jit
-def of_gate(
+def gate_factor(
     gate: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
@@ -25,7 +28,7 @@ def of_gate(
     VARIANT: tl.constexpr,
     ROUNDING: tl.constexpr,
 ) -> tl.tuple:
-    """The gate's factor, its slope, and where it is clamped."""
+    """(the gate's factor in the result, its derivative, whether a clamp stops its gradient)."""
     if VARIANT:
         limit = rounded(limit, ROUNDING)
         gate_limit = tl.where(limit_after_silu != 0, INF, limit)
@@ -35,10 +38,11 @@ def of_gate(
         if ROUNDING.is_fp32():
             value, slope = _times_sigmoid(x, z)
         else:
-            stepwise = alpha != 1.0  # such models call sigmoid, not silu
-            value, slope = _times_sigmoid(tl.where(stepwise, 1.0, x), z)
+            # Models with an alpha compute x * sigmoid(alpha * x) in two operations, each rounded.
+            rounds_sigmoid = alpha != 1.0
+            value, slope = _times_sigmoid(tl.where(rounds_sigmoid, 1.0, x), z)
             value = rounded(value, ROUNDING)
-            value = tl.where(stepwise, rounded(x * value, ROUNDING), value)
+            value = tl.where(rounds_sigmoid, rounded(x * value, ROUNDING), value)
         clamped = (gate > gate_limit) | (value > silu_limit)
         value = min_nan(value, silu_limit)
     else:
@@ -49,14 +53,14 @@ def of_gate(
 
 
 @triton.jit
-def of_up(
+def up_factor(
     up: tl.tensor,
     up_offset: tl.tensor,
     limit: tl.tensor,
     VARIANT: tl.constexpr,
     ROUNDING: tl.constexpr,
 ) -> tl.tuple:
-    """Up's factor, and where it is clamped. No offset is -0, since x + -0 is always x."""
+    """(up's factor, whether it was clamped). An absent offset comes as -0: x + -0 is always x."""
     clamped = tl.zeros(up.shape, tl.int1)
     if VARIANT:
         limit = rounded(limit, ROUNDING)
@@ -67,18 +71,19 @@ def of_up(
 
 @triton.jit
 def gate_gradient(
-    slope: tl.tensor, up: tl.tensor, upstream: tl.tensor, ROUNDING: tl.constexpr
+    slope: tl.tensor, up: tl.tensor, grad_output: tl.tensor, ROUNDING: tl.constexpr
 ) -> tl.tensor:
-    # Where the first product overflows, the other order is finite if the exact value is.
-    product = rounded(upstream * up, ROUNDING)
-    return tl.where(tl.abs(product) == INF, upstream * slope * up, product * slope)
+    # If grad_output * up overflows, multiplying by the slope first can still give a finite result.
+    product = rounded(grad_output * up, ROUNDING)
+    return tl.where(tl.abs(product) == INF, grad_output * slope * up, product * slope)
 
 
 @triton.jit
 def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
     """x * sigmoid(z), and the derivative of z * sigmoid(z).
 
-    sigmoid(z) = 2^k / (2^k + p), where e^-z = p / 2^k.
+    sigmoid(z) = 2^k / (2^k + p), where e^-z = p / 2^k. Newton steps replace the division. 2^k is
+    scaled by 2^64 so that no intermediate is subnormal, and _UNLIFT undoes that at the end.
     """
     shifted = tl.fma(z, LOG2E, _LIFTED_ROUNDER)
     k = shifted - _LIFTED_ROUNDER
@@ -89,19 +94,21 @@ def _times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
     p = tl.fma(p, r, _C2)
     p = tl.fma(p, r, 1.0)
     p = tl.fma(p, r, 1.0)
-    lifted = (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)  # 2^(k + 64)
-    denominator = tl.fma(lifted, _UNLIFT, p)
+    scaled_power = (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    denominator = tl.fma(scaled_power, _UNLIFT, p)
     seed = -denominator.to(tl.int32, bitcast=True) + _RECIPROCAL_SEED
     seed = seed.to(tl.float32, bitcast=True)
     error = tl.fma(negated(denominator), seed, 1.0)
     reciprocal = tl.fma(seed, tl.fma(error, error, error), seed)  # good to 13 bits
 
-    numerator = x * lifted
-    rough = numerator * reciprocal
-    quotient = tl.fma(negated(tl.fma(denominator, rough, negated(numerator))), reciprocal, rough)
+    numerator = x * scaled_power
+    estimate = numerator * reciprocal
+    quotient = tl.fma(
+        negated(tl.fma(denominator, estimate, negated(numerator))), reciprocal, estimate
+    )
 
-    fine = tl.fma(reciprocal, tl.fma(negated(denominator), reciprocal, 1.0), reciprocal)
-    slope = lifted * fine * tl.fma(z, p * fine, 1.0) * _UNLIFT
+    refined = tl.fma(reciprocal, tl.fma(negated(denominator), reciprocal, 1.0), reciprocal)
+    slope = scaled_power * refined * tl.fma(z, p * refined, 1.0) * _UNLIFT
     return tl.where(z > _SATURATION, x, quotient * _UNLIFT), tl.where(z > _SATURATION, 1.0, slope)
 
 

@@ -8,20 +8,20 @@ import triton.language as tl
 from samebits.core.numerics import f32
 from samebits.core.triton import TRITON_DTYPES, Kernel, RowsArgument
 from samebits.swiglu.calls import Activate, ActivateGrad, Activation, Grads, is_variant
-from samebits.swiglu.triton.elements import gate_gradient, of_gate, of_up
-from samebits.swiglu.triton.tiles import across, load, locate, plan, store
+from samebits.swiglu.triton.elements import gate_factor, gate_gradient, up_factor
+from samebits.swiglu.triton.tiles import Tile, load, plan, program_tile, store, tile_columns
 
 
 def activate(call: Activate, out: Activation) -> None:
     if call.gate.numel():
         grid, tiles = plan(call, gate=call.gate, up=call.up)
-        _write_result(grid, result=out.result, **tiles, **_formula(call))
+        _forward(grid, result=out.result, **tiles, **_formula(call))
 
 
 def activate_backward(call: ActivateGrad, out: Grads) -> None:
     if call.gate.numel():
-        grid, tiles = plan(call, gate=call.gate, up=call.up, upstream=call.upstream)
-        _write_gradients(grid, **out._asdict(), **tiles, **_formula(call))
+        grid, tiles = plan(call, gate=call.gate, up=call.up, grad_output=call.upstream)
+        _backward(grid, **out._asdict(), **tiles, **_formula(call))
 
 
 def _formula(call: Activate | ActivateGrad) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def _formula(call: Activate | ActivateGrad) -> dict[str, Any]:
 
 
 @Kernel
-def _write_result(
+def _forward(
     gate: RowsArgument,
     up: RowsArgument,
     result: tl.tensor,
@@ -54,21 +54,21 @@ def _write_result(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: bands of rows x tiles. A program writes one tile of the result."""
-    tile = locate(count, width, ROWS, COLUMNS)
-    columns = across(gate.data, COLUMNS, INTERLEAVED)
+    """Grid: row blocks x column tiles. A program stores one tile of the result."""
+    tile = program_tile(count, width, ROWS, COLUMNS)
+    columns = tile_columns(gate.data, COLUMNS, INTERLEAVED)
     gates, ups = _load_inputs(gate, up, width, tile, columns, HALVES, INTERLEAVED, ALIGNED)
-    values, _, _ = of_gate(gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING)
+    values, _, _ = gate_factor(gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING)
     if HALVES or INTERLEAVED or up is not None:
-        values *= of_up(ups, up_offset, limit, VARIANT, ROUNDING)[0]
-    store(result, tile[0] * width, tile, columns, values, 1, ALIGNED)
+        values *= up_factor(ups, up_offset, limit, VARIANT, ROUNDING)[0]
+    store(result, tile.rows * width, tile, columns, values, 1, ALIGNED)
 
 
 @Kernel
-def _write_gradients(
+def _backward(
     gate: RowsArgument,
     up: RowsArgument,
-    upstream: RowsArgument,
+    grad_output: RowsArgument,
     grad_gate: tl.tensor,
     grad_up: tl.tensor,
     count: tl.int64,
@@ -85,31 +85,33 @@ def _write_gradients(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Grid: bands of rows x tiles. A program writes one tile of each gradient that is wanted."""
-    tile = locate(count, width, ROWS, COLUMNS)
-    columns = across(gate.data, COLUMNS, INTERLEAVED)
+    """Grid: row blocks x column tiles. A program stores a tile of each gradient that isn't None."""
+    tile = program_tile(count, width, ROWS, COLUMNS)
+    columns = tile_columns(gate.data, COLUMNS, INTERLEAVED)
     gates, ups = _load_inputs(gate, up, width, tile, columns, HALVES, INTERLEAVED, ALIGNED)
-    upstreams = load(upstream, 0, tile, columns, 1, ALIGNED)
-    value, slope, gate_clamped = of_gate(gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING)
+    grad_outputs = load(grad_output, 0, tile, columns, 1, ALIGNED)
+    value, slope, gate_clamped = gate_factor(
+        gates, alpha, limit, limit_after_silu, VARIANT, ROUNDING
+    )
     if HALVES or INTERLEAVED or up is not None:
-        ups, up_clamped = of_up(ups, up_offset, limit, VARIANT, ROUNDING)
-        to_gate = tl.where(gate_clamped, 0.0, gate_gradient(slope, ups, upstreams, ROUNDING))
-        to_up = tl.where(up_clamped, 0.0, upstreams * value)
+        ups, up_clamped = up_factor(ups, up_offset, limit, VARIANT, ROUNDING)
+        grad_gates = tl.where(gate_clamped, 0.0, gate_gradient(slope, ups, grad_outputs, ROUNDING))
+        grad_ups = tl.where(up_clamped, 0.0, grad_outputs * value)
     else:
-        to_gate = upstreams * slope
+        grad_gates = grad_outputs * slope
 
-    starts = tile[0] * width
+    starts = tile.rows * width
     if INTERLEAVED:
-        both = tl.reshape(tl.join(to_gate, to_up), (ROWS, 2 * COLUMNS))
+        both = tl.reshape(tl.join(grad_gates, grad_ups), (ROWS, 2 * COLUMNS))
         store(grad_gate, 2 * starts, tile, tl.arange(0, 2 * COLUMNS), both, 2, ALIGNED)
     elif HALVES:
-        store(grad_gate, 2 * starts, tile, columns, to_gate, 1, ALIGNED)
-        store(grad_gate, 2 * starts + width, tile, columns, to_up, 1, ALIGNED)
+        store(grad_gate, 2 * starts, tile, columns, grad_gates, 1, ALIGNED)
+        store(grad_gate, 2 * starts + width, tile, columns, grad_ups, 1, ALIGNED)
     else:
         if grad_gate is not None:
-            store(grad_gate, starts, tile, columns, to_gate, 1, ALIGNED)
+            store(grad_gate, starts, tile, columns, grad_gates, 1, ALIGNED)
         if grad_up is not None:
-            store(grad_up, starts, tile, columns, to_up, 1, ALIGNED)
+            store(grad_up, starts, tile, columns, grad_ups, 1, ALIGNED)
 
 
 @triton.jit
@@ -117,13 +119,13 @@ def _load_inputs(
     gate: RowsArgument,
     up: RowsArgument,
     width: tl.tensor,
-    tile: tl.tuple,
+    tile: Tile,
     columns: tl.tensor,
     HALVES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """The tile's gates and ups. SiLU alone gets the gates twice."""
+    """The tile's gates and ups. For `silu`, which has no up, the second is a placeholder."""
     if INTERLEAVED:
         both = load(gate, 0, tile, tl.arange(0, 2 * columns.shape[0]), 2, ALIGNED)
         gates, ups = tl.split(tl.reshape(both, (both.shape[0], columns.shape[0], 2)))

@@ -1,6 +1,6 @@
-"""How programs share out the elements. No bit depends on it."""
+"""The mapping from programs to elements, and their loads and stores. It affects only speed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,7 +18,14 @@ from samebits.swiglu.calls import Activate, ActivateGrad
 
 _TILE = 2048  # results a program
 _WARPS = 4
-_NARROWEST = 64
+_MIN_COLUMNS = 64
+
+
+class Tile(NamedTuple):
+    rows: Any  # `[ROWS, 1]`
+    row_mask: Any
+    first_column: Any
+    width: Any  # its columns that lie inside the row
 
 
 def plan(
@@ -35,7 +42,7 @@ def plan(
     if not halves and all(view.tensor.is_contiguous() for view in views.values()):
         count, width = 1, count * width
     else:  # the widest tile that wastes at most an eighth of a row
-        while columns > _NARROWEST and 8 * (-width % columns) > width:
+        while columns > _MIN_COLUMNS and 8 * (-width % columns) > width:
             columns //= 2
     rows = _TILE // columns
 
@@ -54,23 +61,22 @@ def plan(
 
 
 @triton.jit
-def locate(
+def program_tile(
     count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """This program's tile: its rows and which exist, its first column and how many exist."""
     tiles = tl.cdiv(width, COLUMNS).to(tl.uint32)
     program = tl.program_id(0).to(tl.uint32)
-    band = program // tiles
-    row = band.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (program - band * tiles).to(tl.int64) * COLUMNS
-    return row, row < count, column, tl.minimum(width - column, COLUMNS).to(tl.int32)
+    row_block = program // tiles
+    row = row_block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (program - row_block * tiles).to(tl.int64) * COLUMNS
+    return Tile(row, row < count, column, tl.minimum(width - column, COLUMNS).to(tl.int32))
 
 
 @triton.jit
-def across(data: tl.tensor, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
-    """A tile's columns. A thread takes as many as a vector of `data` holds gates."""
+def tile_columns(data: tl.tensor, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    """`arange(COLUMNS)`, laid out so that a thread's results come from its own input vector."""
     columns = tl.arange(0, COLUMNS)
-    if INTERLEAVED:  # whole vectors would make threads trade values through shared memory
+    if INTERLEAVED:  # otherwise Triton converts the layout through shared memory
         columns = tl.max_contiguous(columns, 64 // data.dtype.element_ty.primitive_bitwidth)
     return columns
 
@@ -78,43 +84,43 @@ def across(data: tl.tensor, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr) ->
 @triton.jit
 def load(
     view: RowsArgument,
-    shift: tl.tensor,
-    tile: tl.tuple,
+    column_offset: tl.tensor,
+    tile: Tile,
     columns: tl.tensor,
-    SPREAD: tl.constexpr,
+    COLUMNS_PER_RESULT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """The tile in float32, from `shift` columns further on, with SPREAD columns to a result."""
-    starts = row_offsets(view, tile[0]) + shift
-    addresses, inside = _addresses(view.data, starts, tile, columns, SPREAD, ALIGNED)
-    return tl.load(addresses, mask=inside).to(tl.float32)
+    """The tile in float32. COLUMNS_PER_RESULT is 2 for interleaved gates and ups, else 1."""
+    starts = row_offsets(view, tile.rows) + column_offset
+    addresses, mask = _addresses(view.data, starts, tile, columns, COLUMNS_PER_RESULT, ALIGNED)
+    return tl.load(addresses, mask=mask).to(tl.float32)
 
 
 @triton.jit
 def store(
     data: tl.tensor,
     starts: tl.tensor,
-    tile: tl.tuple,
+    tile: Tile,
     columns: tl.tensor,
     values: tl.tensor,
-    SPREAD: tl.constexpr,
+    COLUMNS_PER_RESULT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """`starts` holds the offsets of the tile's rows."""
-    addresses, inside = _addresses(data, starts, tile, columns, SPREAD, ALIGNED)
-    tl.store(addresses, values, mask=inside)
+    addresses, mask = _addresses(data, starts, tile, columns, COLUMNS_PER_RESULT, ALIGNED)
+    tl.store(addresses, values, mask=mask)
 
 
 @triton.jit
 def _addresses(
     data: tl.tensor,
     starts: tl.tensor,
-    tile: tl.tuple,
+    tile: Tile,
     columns: tl.tensor,
-    SPREAD: tl.constexpr,
+    COLUMNS_PER_RESULT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    _, row_exists, first, remaining = tile
-    addresses = aligned_start(data, first * SPREAD, ALIGNED) + whole_vectors(starts, data, ALIGNED)
-    inside = row_exists & (columns[None, :] < whole_vectors(remaining * SPREAD, data, ALIGNED))
-    return addresses + columns[None, :], inside
+    first, width = tile.first_column * COLUMNS_PER_RESULT, tile.width * COLUMNS_PER_RESULT
+    addresses = aligned_start(data, first, ALIGNED) + whole_vectors(starts, data, ALIGNED)
+    mask = tile.row_mask & (columns[None, :] < whole_vectors(width, data, ALIGNED))
+    return addresses + columns[None, :], mask
