@@ -105,7 +105,6 @@ def test_a_child_that_is_its_own_fsdp2_unit(opened):
 @pytest.mark.parametrize(
     "wrap", [id, checkpoint, lambda m: m.child.register_forward_hook(lambda *call: -call[2])]
 )
-@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")  # at the graph break
 def test_compiled(wrap, opened):
     model = Parent()
     wrap(model)

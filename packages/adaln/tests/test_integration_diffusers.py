@@ -9,6 +9,7 @@ from samebits.core.testing import assert_same_bits, in_float64, integers, normal
 from samebits.core.testing.patches import (
     assert_agree,
     assert_patch_keeps_the_model,
+    one_rank_mesh,
     output_and_gradients,
 )
 
@@ -221,3 +222,97 @@ def test_refusals_change_nothing(patch):
     with trace() as records:
         run()
     assert records == []
+
+
+def norms_of(model):
+    return [module for module in model.modules() if isinstance(module, torch.nn.RMSNorm)]
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_norms_that_are_their_own_fsdp2_units(patch, patch_first):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard():
+        for module in (*norms_of(model), model):
+            fully_shard(module, mesh=mesh)
+
+    model, run, _ = tiny("minimax-h3")
+    with patch(model):
+        expected = output_and_gradients(model, run)
+    with one_rank_mesh() as mesh:
+        for step in (partial(patch, model), shard)[:: 1 if patch_first else -1]:
+            step()
+        got = output_and_gradients(model, run)
+        assert_same_bits(got.pop("output"), expected.pop("output"))
+        # FSDP's nodes change the order in which autograd adds up a tensor's gradients.
+        assert_agree({name: x.full_tensor() for name, x in got.items()}, expected, 1e-5)
+
+
+def test_a_norm_that_fsdp2_keeps_in_float32(patch):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model, run, _ = tiny("minimax-h3", dtype=torch.bfloat16)
+    block = model.transformer_blocks[0]
+    patch(model)
+    with one_rank_mesh() as mesh, torch.no_grad():
+        expected = run()
+        for norm in (block.norm1, block.norm2):
+            fully_shard(norm.float(), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
+        assert_same_bits(run(), expected)
+
+
+def test_wrapped_and_hooked_norms(patch):
+    from peft.utils.other import ModulesToSaveWrapper
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, run, _ = tiny("minimax-h3")
+    first, second = model.transformer_blocks
+    first.norm1 = ModulesToSaveWrapper(first.norm1, "default")
+    first.norm1.original_module.weight.data.zero_()
+    first.norm2 = checkpoint_wrapper(first.norm2)
+    second.norm1.register_forward_pre_hook(lambda module, inputs: inputs[0] + 1)
+    second.norm2.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert "gated_residual_modulate" in assert_patch_keeps_the_model(
+        model, run, partial(patch, model), 1e-4
+    )
+
+
+def tidied(self, x, conditioning_embedding, offset=1.0):
+    scale, shift = self.linear(self.silu(conditioning_embedding)).unsqueeze(1).chunk(2, -1)
+    return torch.addcmul(shift, self.norm(x), offset + scale)
+
+
+def edited(module, **methods):
+    module.__class__ = type("Edited", (type(module),), methods)
+
+
+def test_an_edited_leaf_is_judged_by_what_it_computes(patch):
+    model, run, _ = tiny("qwen-image")
+    layer, block = model.norm_out, model.transformer_blocks[0]
+    plain_norm, modulate = torch.nn.LayerNorm.forward, type(block)._modulate
+
+    def forward(offset):
+        return lambda self, x, conditioning_embedding: tidied(
+            self, x, conditioning_embedding, offset
+        )
+
+    for module, name, harmless, harmful in [
+        (layer, "forward", forward(1.0), forward(1.001)),
+        (
+            layer.norm,
+            "forward",
+            lambda self, x: plain_norm(self, x.float()).to(x.dtype),
+            lambda self, x: torch.nn.functional.layer_norm(x, (32,), eps=2 * self.eps),
+        ),
+        (
+            block,
+            "_modulate",
+            lambda *args: modulate(*args),
+            lambda self, x, *args: modulate(self, x.detach(), *args),
+        ),
+    ]:
+        edited(module, **{name: harmful})
+        with pytest.raises(PatchError, match="has an unknown layout"):
+            patch(model)
+        edited(module, **{name: harmless})
+    assert assert_patch_keeps_the_model(model, run, partial(patch, model), 1e-4)

@@ -1,14 +1,15 @@
 """Lets a replaced forward use a child's parameters, which may exist only while it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from samebits.core.patching.handle import install, own_forward
-from samebits.core.patching.replacements import FUNCTION_KEYWORD, Method
-from samebits.core.patching.sites import PatchError, Site, record_name
+from samebits.core.patching.replacements import FUNCTION_KEYWORD, Method, runs_own_code
+from samebits.core.patching.sites import PatchError, Site, modules_of, record_name
 
 Result = TypeVar("Result")
 
@@ -39,10 +40,8 @@ def call_through(
     if modules[0] is child and not _is_hooked(child):
         return function(child, *args, **kwargs)
     for module in modules:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() and hasattr(module, record_name("forward"))):
             _open(module)
-        elif not hasattr(module, record_name("forward")):
-            torch.compiler.disable(_open)(module)
     return child(*args, **kwargs, **{FUNCTION_KEYWORD: function})
 
 
@@ -52,6 +51,18 @@ def child_sites(prefix: str, child: nn.Module) -> list[Site]:
     The child's own calls compute what they did, and the handle doesn't list it.
     """
     return [Site(f"{prefix}forward", each, "forward", own_forward, {}) for each in unwrapped(child)]
+
+
+def enclosing_kernel_sites(model: nn.Module, sites: Iterable[Site]) -> list[Site]:
+    """The sites that keep Hub kernels from bypassing `sites`, by taking a module around them."""
+    owners = {id(site.owner) for site in sites}
+    return [
+        Site(f"{prefix}forward", module, "forward", own_forward, {})
+        for prefix, module in modules_of(model)
+        if hasattr(type(module), "kernel_layer_name")
+        and runs_own_code(module, "forward")
+        and any(id(part) in owners for part in module.modules())
+    ]
 
 
 def unwrapped(child: nn.Module) -> list[nn.Module]:
@@ -93,6 +104,7 @@ def _is_hooked(module: nn.Module) -> bool:
     return is_wrapped or any(len(hooks) > 0 for hooks in _hooks(module))
 
 
+@_disable_dynamo  # unlike `torch.compiler.disable`, it doesn't import Dynamo until called
 def _open(module: nn.Module) -> None:
     prefix, forward = f"{type(module).__name__}.", vars(module).get(record_name("forward"))
     if forward is None:

@@ -81,9 +81,11 @@ class Replacement(ABC):
 class Method(Replacement):
     """One object's method."""
 
+    hub_kernel: object = None  # the `kernels` library's note on the forward that this displaced
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        if not self._is_the_frameworks(vars(self.owner).get(self._slot())):
+        if not runs_own_code(self.owner, self.attribute):
             raise PatchError(
                 f"{site.name} is already wrapped or replaced by other code, which a patch would "
                 "bypass: patch first, and add hooks, offloading or caching afterwards"
@@ -107,7 +109,7 @@ class Method(Replacement):
             vars(self.owner)["named_modules"] = partial(_named_modules, self)
 
     def place(self) -> None:
-        attributes, slot = vars(self.owner), self._slot()
+        attributes, slot = vars(self.owner), _slot(self.owner, self.attribute)
         present = attributes.get(slot)
         is_own = isinstance(present, Replacement) or present == self.__wrapped__
         self.displaced = None if is_own else present
@@ -123,30 +125,38 @@ class Method(Replacement):
             del attributes[self.attribute]
             if self.displaced is not None:
                 attributes[self.attribute] = self.displaced
-        if vars(self).get("hub_kernel") is not None:
+        if self.hub_kernel is not None:
             attributes[_HUB_KERNEL] = self.hub_kernel
         if self.attribute == "forward":
             attributes.pop("named_modules", None)
 
     def outlast_kernelize(self) -> None:
         present = vars(self.owner).get(self.attribute)
-        if present is not self and self._is_the_frameworks(present):
+        if present is not self and _is_the_frameworks(self.owner, self.attribute, present):
             self.place()
 
-    def _is_the_frameworks(self, present: object) -> bool:
-        if isinstance(present, MethodType):
-            is_kernel = self.attribute == "forward" and _HUB_KERNEL in vars(self.owner)
-            return is_kernel or present == self.__wrapped__
-        return present is None or isinstance(present, Replacement)  # one that was undone
 
-    def _slot(self) -> str:
-        attributes = vars(self.owner)
-        hooked = (
-            self.attribute == "forward"
-            and {"_hf_hook", _INSIDE_ACCELERATE, "forward"} <= attributes.keys()
-            and may_call(attributes["forward"], attributes[_INSIDE_ACCELERATE])
-        )
-        return _INSIDE_ACCELERATE if hooked else self.attribute
+def runs_own_code(owner: object, attribute: str) -> bool:
+    """Whether a method is its class's, apart from accelerate's hook, a Hub kernel or a patch."""
+    return _is_the_frameworks(owner, attribute, vars(owner).get(_slot(owner, attribute)))
+
+
+def _is_the_frameworks(owner: object, attribute: str, present: object) -> bool:
+    if isinstance(present, MethodType):
+        is_kernel = attribute == "forward" and _HUB_KERNEL in vars(owner)
+        return is_kernel or present == MethodType(getattr(type(owner), attribute), owner)
+    return present is None or isinstance(present, Replacement)
+
+
+def _slot(owner: object, attribute: str) -> str:
+    """The name under which a replacement goes: inside accelerate's hook, if there is one."""
+    attributes = vars(owner)
+    hooked = (
+        attribute == "forward"
+        and {"_hf_hook", _INSIDE_ACCELERATE, "forward"} <= attributes.keys()
+        and may_call(attributes["forward"], attributes[_INSIDE_ACCELERATE])
+    )
+    return _INSIDE_ACCELERATE if hooked else attribute
 
 
 def _named_modules(forward: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:

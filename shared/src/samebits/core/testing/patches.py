@@ -53,7 +53,8 @@ def assert_patch_keeps_the_model(
 @contextmanager
 def one_rank_mesh() -> Iterator[DeviceMesh]:
     """Enough for `fully_shard` to make DTensors of parameters, and gather them around each call."""
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    store = distributed.HashStore()  # type: ignore[attr-defined]
+    distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         yield init_device_mesh("cpu", (1,))
     finally:

@@ -5,41 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits.adaln import gated_residual, gated_residual_modulate, modulate
-
-
-class _Stream:
-    """The residual path of one kind of token. `index` gives each token's row of the tables."""
-
-    def __init__(self, x: Tensor, options: dict[str, Any], index: Tensor | None = None) -> None:
-        self.x = x
-        self.options: dict[str, Any] = options | {"index": index}
-
-    def read(self, norm: Any, scale: Tensor, shift: Tensor) -> Tensor:
-        return modulate(self.x, scale, shift, **_norm_options(norm), **self.options)
-
-    def add(self, branch: Tensor, gate: Tensor) -> Tensor:
-        self.x = gated_residual(self.x, branch, gate, **self.options)
-        return self.x
-
-    def add_and_read(
-        self, branch: Tensor, gate: Tensor, norm: Any, scale: Tensor, shift: Tensor
-    ) -> Tensor:
-        self.x, y = gated_residual_modulate(
-            self.x, branch, gate, scale, shift, **_norm_options(norm), **self.options
-        )
-        return y
-
-
-def _norm_options(norm: Any) -> dict[str, Any]:
-    weight = norm.weight
-    if weight is not None and hasattr(norm, "_hf_hook"):  # offloaded, until it is called
-        from accelerate.utils import align_module_device
-
-        with align_module_device(norm):
-            weight = norm.weight
-    kind = "rms" if isinstance(norm, nn.RMSNorm) else "layer"
-    return {"norm": kind, "weight": weight, "eps": norm.eps}
+from samebits.adaln.integrations._stream import Stream
 
 
 def _saturated(x: Tensor) -> Tensor:
@@ -62,11 +28,11 @@ def qwen_image(
     if modulate_index is not None:  # the second half of temb is for the conditioning images
         first = torch.arange(half, dtype=torch.int32, device=temb.device)[:, None]
         rows = torch.where(modulate_index == 0, first, first + half)
-    image, text = _Stream(hidden_states, options, rows), _Stream(encoder_hidden_states, options)
+    image, text = Stream(hidden_states, options, rows), Stream(encoder_hidden_states, options)
     image_tables = block.img_mod(temb).chunk(6, -1)
     text_tables = block.txt_mod(temb[:half] if block.zero_cond_t else temb).chunk(6, -1)
 
-    def finish(stream: _Stream, tables: Any, attended: Tensor, norm: Any, mlp: Any) -> Tensor:
+    def finish(stream: Stream, tables: Any, attended: Tensor, norm: Any, mlp: Any) -> Tensor:
         _, _, attention_gate, shift, scale, gate = tables
         y = stream.add_and_read(attended, attention_gate, norm, scale, shift)
         return _saturated(stream.add(mlp(y), gate))
@@ -92,7 +58,7 @@ def minimax_h3(
     **options: Any,
 ) -> Tensor:
     shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = block.adaln_proj(temb)
-    stream = _Stream(hidden_states, options, adaln_indices)
+    stream = Stream(hidden_states, options, adaln_indices)
     attended = block.attn(stream.read(block.norm1, scale, shift), rotary_emb, attention_mask)
     y = stream.add_and_read(attended, gate, block.norm2, mlp_scale, mlp_shift)
     return stream.add(block.ff(y), mlp_gate)
@@ -105,7 +71,7 @@ def minimax_h3_out(
 
     activated = nn.functional.silu(temb).to(get_parameter_dtype(layer.linear))
     shift, scale = layer.linear(activated).chunk(2, -1)
-    return _Stream(hidden_states, options, timestep_indices).read(layer.norm, scale, shift)
+    return Stream(hidden_states, options, timestep_indices).read(layer.norm, scale, shift)
 
 
 def flux(
@@ -118,7 +84,7 @@ def flux(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     def finish(x: Tensor, tables: Any, attended: Tensor, norm: Any, mlp: Any) -> Tensor:
-        stream, (attention_gate, shift, scale, gate) = _Stream(x, options), tables
+        stream, (attention_gate, shift, scale, gate) = Stream(x, options), tables
         y = stream.add_and_read(attended, attention_gate, norm, scale, shift)
         return stream.add(mlp(y), gate)
 
@@ -151,7 +117,7 @@ def flux_single(
         hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}
     )
     branch = block.proj_out(torch.cat([attended, widened], 2))
-    x, text_tokens = _Stream(x, options).add(branch, gate), encoder_hidden_states.shape[1]
+    x, text_tokens = Stream(x, options).add(branch, gate), encoder_hidden_states.shape[1]
     x = _saturated(x)
     return x[:, :text_tokens], x[:, text_tokens:]
 
@@ -167,7 +133,7 @@ def wan(
     # temb is [B, 6, H], or [B, S, 6, H] where each token has its own timestep.
     tables = (block.scale_shift_table + temb.float()).unbind(-2)
     shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = tables
-    stream = _Stream(hidden_states, options | {"rounding": "once"})  # as Wan itself does
+    stream = Stream(hidden_states, options | {"rounding": "once"})  # as Wan itself does
     x = stream.add(
         block.attn1(stream.read(block.norm1, scale, shift), None, None, rotary_emb), gate
     )
@@ -189,14 +155,14 @@ def norm_zero(
     if layer.emb is not None:
         emb = layer.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
     shift, scale, *rest = layer.linear(layer.silu(emb)).chunk(6, 1)
-    return _Stream(x, options).read(layer.norm, scale, shift), *rest
+    return Stream(x, options).read(layer.norm, scale, shift), *rest
 
 
 def norm_zero_single(
     layer: Any, x: Tensor, emb: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     shift, scale, gate = layer.linear(layer.silu(emb)).chunk(3, 1)
-    return _Stream(x, options).read(layer.norm, scale, shift), gate
+    return Stream(x, options).read(layer.norm, scale, shift), gate
 
 
 def norm_continuous(
@@ -204,4 +170,4 @@ def norm_continuous(
 ) -> Tensor:
     # Unlike the others, this one has the scale first.
     scale, shift = layer.linear(layer.silu(conditioning_embedding).to(x.dtype)).chunk(2, 1)
-    return _Stream(x, options).read(layer.norm, scale, shift)
+    return Stream(x, options).read(layer.norm, scale, shift)

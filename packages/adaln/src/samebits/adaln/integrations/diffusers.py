@@ -1,50 +1,60 @@
 """Modulation and gated residuals for the blocks of a diffusers transformer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
 from samebits.adaln.checks import check_orders
-from samebits.adaln.integrations import _blocks
+from samebits.adaln.integrations import _blocks, _probes
 from samebits.adaln.ops import GradOrder, Rounding
-from samebits.core.patching import Patch, PatchError, Site, install, known_digest, modules_of
+from samebits.core.patching import (
+    Patch,
+    PatchError,
+    Site,
+    child_sites,
+    install,
+    known_digest,
+    modules_of,
+    stand_in_key,
+    unwrapped,
+)
 
 __all__ = ["patch"]
+
+_Probe = Callable[[nn.Module], bool]
 
 
 class _Layout(NamedTuple):
     function: Callable[..., object]
-    digests: dict[str, str]  # of the methods that it stands for
-    norms: tuple[str, ...]  # the children that it computes without calling them
+    norms: tuple[str, ...]  # the children that it fuses
+    digest: str | None = None  # of a block's forward, which is rewritten whole
+    probes: tuple[tuple[str, _Probe], ...] = ()  # for the other methods that it stands for
+
+
+def _modulated_norm(function: Callable[..., object], tables: int) -> _Layout:
+    probe = partial(_probes.is_modulated_norm, function=function, tables=tables)
+    return _Layout(function, ("norm",), probes=(("forward", probe),))
 
 
 _BLOCKS = {
     "QwenImageTransformerBlock": _Layout(
         _blocks.qwen_image,
-        {"forward": "7d11d789a05c", "_modulate": "bd9b638ed2d8"},
         ("img_norm1", "img_norm2", "txt_norm1", "txt_norm2"),
+        "7d11d789a05c",
+        (("_modulate", _probes.modulates_as_qwen_image),),
     ),
-    "MiniMaxH3TransformerBlock": _Layout(
-        _blocks.minimax_h3, {"forward": "57e2616b9f5c"}, ("norm1", "norm2")
-    ),
-    "FluxTransformerBlock": _Layout(
-        _blocks.flux, {"forward": "fdc9f3e9be89"}, ("norm2", "norm2_context")
-    ),
-    "FluxSingleTransformerBlock": _Layout(_blocks.flux_single, {"forward": "0a93e2fa6115"}, ()),
-    "WanTransformerBlock": _Layout(_blocks.wan, {"forward": "3b8f3c2431ce"}, ("norm1", "norm3")),
+    "MiniMaxH3TransformerBlock": _Layout(_blocks.minimax_h3, ("norm1", "norm2"), "57e2616b9f5c"),
+    "FluxTransformerBlock": _Layout(_blocks.flux, ("norm2", "norm2_context"), "fdc9f3e9be89"),
+    "FluxSingleTransformerBlock": _Layout(_blocks.flux_single, (), "0a93e2fa6115"),
+    "WanTransformerBlock": _Layout(_blocks.wan, ("norm1", "norm3"), "3b8f3c2431ce"),
 }
 _NORMS = {
-    "AdaLayerNormZero": _Layout(_blocks.norm_zero, {"forward": "9eba45fecd8d"}, ("norm",)),
-    "AdaLayerNormZeroSingle": _Layout(
-        _blocks.norm_zero_single, {"forward": "118cbd58ae44"}, ("norm",)
-    ),
-    "AdaLayerNormContinuous": _Layout(
-        _blocks.norm_continuous, {"forward": "e726ac101e2e"}, ("norm",)
-    ),
-    "MiniMaxH3AdaLayerNormOut": _Layout(
-        _blocks.minimax_h3_out, {"forward": "62a1daa56aee"}, ("norm",)
-    ),
+    "AdaLayerNormZero": _modulated_norm(_blocks.norm_zero, tables=6),
+    "AdaLayerNormZeroSingle": _modulated_norm(_blocks.norm_zero_single, tables=3),
+    "AdaLayerNormContinuous": _modulated_norm(_blocks.norm_continuous, tables=2),
+    "MiniMaxH3AdaLayerNormOut": _modulated_norm(_blocks.minimax_h3_out, tables=2),
 }
 # MiniMax-H3-Image has copies under its own names.
 _BLOCKS["MiniMaxH3ImageTransformerBlock"] = _BLOCKS["MiniMaxH3TransformerBlock"]
@@ -69,22 +79,31 @@ def patch(
 
 
 def _sites(model: nn.Module, layouts: dict[str, _Layout], options: dict[str, str]) -> list[Site]:
-    sites = []
+    sites: list[Site] = []
+    passed: set[Hashable] = set()
+
+    def check(name: str, module: nn.Module, probe: _Probe, wanted: str) -> None:
+        key = probe, stand_in_key(module)
+        if key not in passed and not probe(module):
+            raise PatchError(f"{name} has an unknown layout: {wanted}")
+        passed.add(key)
+
     for prefix, module in modules_of(model):
         # By name, since a version of diffusers may lack a family; sharding makes subclasses.
         names = [cls.__name__ for cls in type(module).__mro__ if cls.__name__ in layouts]
         if not names:
             continue
         layout = layouts[names[0]]
-        for method, digest in layout.digests.items():
-            known_digest(prefix + method, type(module), method, [digest])
+        if layout.digest is not None:
+            known_digest(f"{prefix}forward", type(module), "forward", [layout.digest])
+        for method, probe in layout.probes:
+            check(prefix + method, module, probe, "it doesn't compute what this patch would")
         for name in layout.norms:
-            norm = getattr(module, name)
-            plain = isinstance(norm, nn.LayerNorm | nn.RMSNorm) and norm.eps is not None
-            if not plain or getattr(norm, "bias", None) is not None:
-                raise PatchError(
-                    f"{prefix}{name} has an unknown layout: it must be a LayerNorm or an RMSNorm "
-                    f"with an eps and no bias, got {norm}"
+            for norm in unwrapped(getattr(module, name)):
+                wanted = (
+                    f"it must compute a LayerNorm or an RMSNorm with an eps and no bias, got {norm}"
                 )
+                check(prefix + name, norm, _probes.is_plain_norm, wanted)
+            sites += child_sites(f"{prefix}{name}.", getattr(module, name))
         sites.append(Site(f"{prefix}forward", module, "forward", layout.function, options))
     return sites
