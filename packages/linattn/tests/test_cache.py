@@ -199,3 +199,17 @@ def test_a_slot_has_the_size_that_the_readme_states(rule, kernels, run):
     sizes = {"gdn": 3_162_120, "kda": 4_202_504}
     sizes["gdn2"] = 4_718_600 if kernels == "cuda" else 6_291_464
     assert cache_for(rule, 2, inputs).bytes_per_slot == sizes[rule]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_cached_call_writes_out_and_a_refused_one_changes_nothing(packed, backend, run):
+    inputs = run.moved(sample("gdn", [1, 1] if packed else (2, 1)))
+    inputs = tokens_of(inputs, 0) if packed else inputs
+    cache, twin = (cache_for("gdn", 2, inputs) for _ in range(2))
+    for _ in range(3):
+        out = torch.full_like(inputs["v"], torch.nan)
+        assert gdn(**inputs, cache=cache, out=out).output is out
+        assert_same_bits(out, gdn(**inputs, cache=twin).output)
+    with pytest.raises(ValueError, match="out overlaps the memory that v spans"):
+        gdn(**inputs, cache=cache, out=inputs["v"][:])
+    assert cache.lengths.tolist() == [3, 3]

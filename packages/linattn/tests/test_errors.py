@@ -1,14 +1,13 @@
 """Bad arguments are named, and bad values that nobody checked stay within bounds."""
 
 import dataclasses
-from decimal import Decimal
 
 import pytest
 import torch
 
 from samebits.core import BackendError, trace
 from samebits.core.testing import assert_same_bits
-from samebits.linattn import StateCache, chunk_size, gdn, gdn2, kda, repeats, steps
+from samebits.linattn import StateCache, chunk_size, gdn, gdn2, kda, steps
 from samebits.linattn.samples import cache_for, sample, tokens_of
 
 Z = torch.zeros
@@ -163,39 +162,3 @@ def test_an_unchecked_bad_slot_gives_nan_and_spares_the_rest(backend, run, unche
     assert state[[0, 2, 3]].isnan().all()
     assert_same_bits(output[1:2], gdn(**tokens_of(inputs, slice(1, 2))).output)
     assert cache.lengths.tolist() == [0, 2]
-
-
-@pytest.fixture
-def repeated(monkeypatch):
-    """Whether a cached CUDA call with `other` options is taken for one with `known` ones."""
-
-    def repeated(known, other):
-        inputs, marker = valid(lengths=(2, 1)) | {"use_gate_in_kernel": True}, Z(())
-        cache = cache_for("gdn", 2, inputs)
-        cache.backend = "cuda"  # with the stand-ins below, the lookup runs without a GPU
-        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
-        monkeypatch.setitem(steps.APPEND, "gdn", lambda *_: (inputs["v"], None))
-        monkeypatch.setattr(repeats, "_launchers", launchers := {})
-        monkeypatch.setattr(
-            repeats, "remember", lambda form, *_: launchers.update({form: lambda *_: marker})
-        )
-        gdn(**inputs | known, cache=cache)
-        return gdn(**inputs | other, cache=cache).output is marker
-
-    return repeated
-
-
-@pytest.mark.parametrize(
-    ("name", "known", "other"),
-    [("scale", 1.0, True), ("scale", 1, 1 + 0j), ("lower_bound", -5.0, Decimal(-5))],
-)
-def test_a_known_form_excuses_no_equal_option_of_a_bad_type(name, known, other, repeated):
-    assert repeated({name: known}, {name: known})
-    with pytest.raises(TypeError, match=f"{name} must be a number"):
-        repeated({name: known}, {name: other})
-
-
-@pytest.mark.parametrize("name", ["scale", "lower_bound"])
-def test_a_known_form_is_not_taken_for_the_other_zero(name, repeated):
-    assert repeated({}, {})
-    assert not repeated({name: 0.0}, {name: -0.0})

@@ -12,7 +12,14 @@ FOR_EACH_RULE = (
     promises.zero_rows_give_empty_outputs_and_zero_gradients,
 )
 
-TestPromises = promise_tests(SUITE, "gdn fused", sanitize=False)
+TestPromises = promise_tests(
+    SUITE,
+    "gdn fused",
+    sanitize=False,
+    fast=["gdn fused", "kda packed"],
+    with_out=["gdn fused"],
+    floats={"gdn fused": {"scale": 0.5, "lower_bound": -5.0}},
+)
 
 
 @pytest.mark.parametrize("name", ["kda fused fp16", "gdn2"])

@@ -195,7 +195,12 @@ class StateCache:
         self.slots, self.device, self.backend = len(self._states), self._states.device, backend
         keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
         self._form = self.rule, keys, values, self.dtype, self.device
+        self._key = form, self.slots, self.device, backend, *(x.stride(0) for x in self._pools)
         reruns.note_new_cache(self._lengths)
+
+    def _signature(self) -> tuple[tuple[Any, ...], list[Tensor]]:
+        """For core's fast path."""
+        return self._key, self._pools
 
     def _stored(self, copied: bool) -> dict[str, Any]:
         pools = {name: x.clone() if copied else x for name, x in self._named_pools.items()}

@@ -145,7 +145,7 @@ def most_chunks(call: Call) -> int:
     return (tokens + sequence_count(call) * (CHUNK - 1)) // CHUNK
 
 
-def allocate_attended(call: Attend) -> Attended:
+def allocate_attended(call: Attend, *given: Tensor) -> Attended:
     states = offsets = saved_states = saved_updates = None
     if call.checkpoint_every:
         tokens, sequences = call.q.shape[0] * call.q.shape[1], sequence_count(call)
@@ -156,7 +156,7 @@ def allocate_attended(call: Attend) -> Attended:
         saved_states = call.q.new_empty((most_chunks(call), heads, value_dim, key_dim))
         saved_updates = call.q.new_empty((most_chunks(call), heads, CHUNK, value_dim))
     final_state = _new_states(call, sequence_count(call)) if call.with_final_state else None
-    output = contiguous_like(call.v)
+    output = _output(call, *given)
     return Attended(output, final_state, states, offsets, saved_states, saved_updates)
 
 
@@ -165,9 +165,13 @@ def allocate_input_grads(call: AttendGrad) -> InputGrads:
     return InputGrads._make([None if x is None else contiguous_like(x) for x in inputs])
 
 
-def allocate_appended(call: Append) -> Appended:
+def allocate_appended(call: Append, *given: Tensor) -> Appended:
     final_state = _new_states(call, sequence_count(call)) if call.with_final_state else None
-    return Appended(contiguous_like(call.v), final_state)
+    return Appended(_output(call, *given), final_state)
+
+
+def _output(call: Call, given: Tensor | None = None) -> Tensor:
+    return contiguous_like(call.v) if given is None else given.view(call.v.shape)
 
 
 def _new_states(call: Call, count: int) -> Tensor:

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from samebits.linattn import repeats
+from samebits.core.fast_path import fast_path
+from samebits.core.outputs import check_out
 from samebits.linattn.cache import Slots, StateCache, checked_append
 from samebits.linattn.checks import Tokens, checked_call
 from samebits.linattn.steps import APPEND, ATTEND
@@ -23,6 +24,7 @@ class Result(NamedTuple):
     checkpoints: Checkpoints | None
 
 
+@fast_path
 def gdn(
     q: Tensor,
     k: Tensor,
@@ -47,6 +49,7 @@ def gdn(
     save_states: bool = False,
     validate: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Result:
     """Gated DeltaNet: the delta rule with one decay a head.
 
@@ -73,6 +76,7 @@ def gdn(
         save_states: keep each chunk's state for backward, which otherwise recomputes it.
         validate: on a GPU, wait and raise for bad offsets or slots; else their output is NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the output. Such a call has no gradient.
     """
     return _run(
         "gdn",
@@ -80,6 +84,7 @@ def gdn(
         cache,
         slots,
         backend,
+        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -97,6 +102,7 @@ def gdn(
     )
 
 
+@fast_path
 def kda(
     q: Tensor,
     k: Tensor,
@@ -121,6 +127,7 @@ def kda(
     save_states: bool = False,
     validate: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Result:
     """Kimi Delta Attention: `gdn` with a decay for each key channel.
 
@@ -132,6 +139,7 @@ def kda(
         cache,
         slots,
         backend,
+        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -149,6 +157,7 @@ def kda(
     )
 
 
+@fast_path
 def gdn2(
     q: Tensor,
     k: Tensor,
@@ -172,6 +181,7 @@ def gdn2(
     save_states: bool = False,
     validate: bool = False,
     backend: str | None = None,
+    out: Tensor | None = None,
 ) -> Result:
     """Gated DeltaNet 2: `kda` with `u = w * v - S'^T (b * k)`.
 
@@ -183,6 +193,7 @@ def gdn2(
         cache,
         slots,
         backend,
+        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -204,31 +215,20 @@ def _run(
     cache: StateCache | None,
     slots: Slots | None,
     backend: str | None,
-    *,
-    cu_seqlens: Tensor | None,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
+    out: Tensor | None,
     **options: Any,
 ) -> Result:
-    form = checkpoints = None
-    if cache is not None:
-        tensors = *tokens, cu_seqlens, A_log, dt_bias, slots
-        found = repeats.repeat(rule, cache, backend, tensors, options)
-        if isinstance(found, Tensor):
-            return Result(found, None, None)
-        form = found
-    call = checked_call(
-        rule, tokens, cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias, **options
-    )
+    call, v, checkpoints = checked_call(rule, tokens, **options), tokens[2], None
+    if out is not None:
+        check_out(out, v.shape, v.dtype, v.device)
+    given = () if out is None else (out,)
     if cache is not None:
         appended = checked_append(cache, rule, call, slots, backend)
-        output, final_state = out = APPEND[rule](appended, cache.backend)
-        if form is not None:
-            repeats.remember(form, tensors, appended, out)
+        output, final_state = APPEND[rule](appended, cache.backend, given)
     elif slots is not None:
         raise ValueError("slots are places in a cache, and no cache was given")
     else:
-        output, final_state, states, offsets, _, _ = ATTEND[rule](call, backend)
+        output, final_state, states, offsets, _, _ = ATTEND[rule](call, backend, given)
         if states is not None and offsets is not None:
             checkpoints = Checkpoints(states, offsets)
-    return Result(output if tokens[0].ndim == 4 else output.squeeze(0), final_state, checkpoints)
+    return Result(output if output.ndim == v.ndim else output.squeeze(0), final_state, checkpoints)

@@ -1,15 +1,13 @@
-"""A cached CUDA call skips its checks once one of its form has passed them, to no other effect."""
+"""A cached CUDA call skips its checks once its signature is known, to no other effect."""
 
 import copy
-from importlib import import_module
-from unittest import mock
 
 import pytest
 import torch
 
 from samebits.core import BackendError, QualificationError, strict, trace, use_backend
 from samebits.core.testing import assert_same_bits
-from samebits.linattn import gdn, ops, repeats
+from samebits.linattn import StateCache, gdn, ops
 from samebits.linattn.samples import TOKEN_INPUTS, cache_for, sample
 
 pytestmark = pytest.mark.gpu
@@ -26,9 +24,10 @@ def inputs(run):
 
 @pytest.fixture
 def cache(inputs):
-    """Empty, with the form of a token known."""
+    """Empty, with the signature of a decode step known."""
     cache = cache_for("gdn", 2, inputs, backend="cuda")
-    gdn(**token(inputs, 0), cache=cache)
+    for _ in range(2):
+        gdn(**token(inputs, 0), cache=cache)
     cache.reset()
     return cache
 
@@ -75,7 +74,7 @@ def misaligned(x):
         lambda x: {"output_final_state": True},
     ],
 )
-def test_another_form_is_not_taken_for_a_known_one(change, inputs, cache):
+def test_another_signature_is_not_taken_for_a_known_one(change, inputs, cache):
     for at in range(3):
         step = token(inputs, at)
         step |= change(step)
@@ -83,17 +82,21 @@ def test_another_form_is_not_taken_for_a_known_one(change, inputs, cache):
         cache.reset()
 
 
-def test_an_input_that_needs_a_copy_is_copied_once_a_call(inputs, cache, monkeypatch):
-    monkeypatch.setattr(repeats, "_launchers", {})
-    cuda, step = import_module("samebits.linattn.cuda"), token(inputs, 0)
-    step["k"] = misaligned(step["k"])
-    gdn(**step, cache=cache)
-    with mock.patch.object(cuda, "_Inputs", wraps=cuda._Inputs) as gathered:
-        gdn(**step, cache=cache)
-    assert gathered.call_count == 1
+def test_a_cache_with_other_strides_is_not_taken_for_a_known_one(inputs, cache):
+    sizes = {
+        name: getattr(cache, name)
+        for name in ("key_heads", "value_heads", "key_dim", "value_dim", "dtype", "device")
+    }
+    buffers = {
+        name: torch.zeros((2, 3, *shape), dtype=dtype, device=cache.device)[:, 0]
+        for name, (shape, dtype) in StateCache.slot_layout("gdn", **sizes).items()
+    }
+    strided = StateCache("gdn", 2, **sizes, buffers=buffers)
+    outputs = [gdn(**token(inputs, at), cache=strided).output for at in range(4)]
+    assert_same_bits(torch.cat(outputs, 1), gdn(**inputs, backend="cuda").output)
 
 
-def test_a_known_form_excuses_no_bad_call(inputs, cache):
+def test_a_known_signature_excuses_no_bad_call(inputs, cache):
     step = token(inputs, 0)
     for changed, error in (
         ({"k": step["k"].cpu()}, ValueError),
@@ -110,12 +113,13 @@ def test_a_known_form_excuses_no_bad_call(inputs, cache):
     with use_backend("triton"), pytest.raises(BackendError, match="made for backend cuda"):
         gdn(**step, cache=cache)
     assert not cache.lengths.any()
-    gdn(**step, cache=cache, slots=torch.tensor([0, 1]).cuda(), validate=True)
+    for _ in range(3):
+        gdn(**step, cache=cache, slots=torch.tensor([0, 1]).cuda(), validate=True)
     with pytest.raises(ValueError, match="slots must be distinct"):
         gdn(**step, cache=cache, slots=torch.tensor([1, 1]).cuda(), validate=True)
 
 
-def test_a_known_form_is_still_traced_qualified_and_without_gradient(
+def test_a_known_signature_is_still_traced_qualified_and_without_gradient(
     inputs, cache, monkeypatch, tmp_path
 ):
     step = token(inputs, 0)
