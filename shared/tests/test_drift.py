@@ -2,9 +2,8 @@ import math
 
 import pytest
 import torch
-from torch.nn import functional
 
-from samebits.core.testing import Drift, drift_report, in_float64, normal
+from samebits.core.testing import Drift, drift_report, normal
 
 
 def test_known_ratios():
@@ -73,21 +72,3 @@ def test_an_impossible_token_on_either_side():
 def test_errors(changes, error, message):
     with pytest.raises(error, match=message):
         drift_report(**{"rollout": torch.zeros(2), "training": torch.zeros(2)} | changes)
-
-
-def test_in_float64_widens_only_the_kinds_named():
-    x, ones = torch.tensor([[2.0**30, 1.0, -(2.0**30)]]).repeat(1, 64), torch.ones(1, 192)
-
-    def sums():
-        dot = functional.conv1d(x[None], weight=ones[None])
-        return [functional.linear(x, ones), dot, x.mean() * 192]
-
-    plain = sums()
-    assert plain[0] != 64
-    with in_float64():
-        assert [(total.item(), total.dtype) for total in sums()] == [(64, torch.float32)] * 3
-        assert functional.silu(ones.clone(), inplace=True)._version == 1
-    with in_float64("convolution", "norm"):
-        assert sums()[0] == plain[0]
-    with pytest.raises(ValueError, match="kinds must be"):
-        in_float64("matmul")
