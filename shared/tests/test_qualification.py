@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_a_proof_from_elsewhere_does_not_count_and_is_kept(toy, key):
         lambda text: b"[]",
         lambda text: b"\xff\xfe\x00",
         lambda text: text.replace(b'"reference"', b'"cuda"'),
-        lambda text: text.replace(b'"format": 1', b'"format": 99'),
+        lambda text: text.replace(b'"format": 1', b'"format": 0'),
     ],
 )
 def test_a_damaged_record_says_how_to_renew_it(toy, damage):
@@ -115,3 +116,35 @@ def test_a_stored_record_of_format_1_opens_whole(toy):
     qualify()
     entries = json.loads(qualification.record_path().read_text())["entries"]
     assert entries[:-1] == json.loads(stored.read_text())["entries"]
+
+
+def test_a_link_stays_a_link_and_its_target_loses_a_withdrawn_proof(toy, tmp_path, monkeypatch):
+    qualify()
+    target, link = qualification.record_path(), tmp_path / "link.json"
+    link.symlink_to(target)
+    monkeypatch.setenv("SAMEBITS_QUALIFICATION", str(link))
+    qualification.update({}, failed=qualification.read())
+    assert link.is_symlink()
+    assert json.loads(target.read_text())["entries"] == []
+
+
+def test_a_newer_record_is_left_as_it_is(toy, capsys):
+    qualify()
+    path = qualification.record_path()
+    path.write_text(newer := path.read_text().replace('"format": 1', '"format": 2'))
+    assert qualify() == 1
+    assert "from a newer samebits" in capsys.readouterr().err
+    assert path.read_text() == newer
+    with pytest.raises(QualificationError, match="upgrade, or set SAMEBITS_QUALIFICATION"):
+        strictly(toy)
+
+
+def test_a_record_that_cannot_be_read_is_not_taken_for_a_damaged_one(toy):
+    qualify()
+    before = qualification.read()
+    with (
+        mock.patch.object(Path, "read_bytes", side_effect=PermissionError),
+        pytest.raises(PermissionError),
+    ):
+        qualification.update({})
+    assert qualification.read() == before

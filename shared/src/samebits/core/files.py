@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, text: str) -> None:
+    path = path.resolve()  # else a symbolic link would be replaced, and its target left stale
     draft = path.with_name(path.name + ".tmp")
     try:
         with draft.open("w", encoding="utf-8") as file:

@@ -21,6 +21,10 @@ from samebits.core.files import write_atomically
 FORMAT = 1
 
 
+class NewerRecordError(QualificationError):
+    """A later release wrote the record."""
+
+
 class Versioned(Protocol):
     """What a proof needs to know of an operator."""
 
@@ -93,8 +97,13 @@ def read() -> dict[Setup, str]:
     """Each proved setup, with the fingerprint of the bits that it returned."""
     try:
         record = json.loads(record_path().read_bytes())
+        if record["format"] > FORMAT:
+            raise NewerRecordError(
+                f"{record_path()} has format {record['format']}, from a newer samebits, and this "
+                f"one knows format {FORMAT}: upgrade, or set SAMEBITS_QUALIFICATION to another file"
+            )
         if record["format"] != FORMAT:
-            raise _refusal(f"the record has format {record['format']!r}, not {FORMAT}")
+            raise ValueError(f"its format is {record['format']!r}")
         if record["checksum"] != _checksum(record["entries"]):
             raise ValueError("its checksum doesn't match")
         names = [field.name for field in fields(Setup)]
@@ -109,14 +118,21 @@ def read() -> dict[Setup, str]:
 
 
 def update(proved: dict[Setup, str], failed: Iterable[Setup] = ()) -> None:
-    """Add proofs and withdraw failed ones, keeping the rest. A damaged record starts afresh."""
-    path = record_path()
+    """Add proofs and withdraw failed ones, keeping the rest.
+
+    A damaged record starts afresh. One of a newer format is left as it is, and raises.
+    """
+    path = record_path().resolve()  # so that every link to it takes the same lock
     path.parent.mkdir(parents=True, exist_ok=True)
     replaced = {setup.subject for setup in (*proved, *failed)}
     with FileLock(f"{path}.lock"):  # the ranks of a job may all qualify at once
         try:
             kept = {setup: bits for setup, bits in read().items() if setup.subject not in replaced}
-        except QualificationError:
+        except NewerRecordError:
+            raise
+        except QualificationError as error:
+            if isinstance(error.__cause__, OSError):  # it may be whole, and only unreadable
+                raise error.__cause__ from None
             kept = {}
         entries = [asdict(setup) | {"fingerprint": bits} for setup, bits in (kept | proved).items()]
         record = {"format": FORMAT, "entries": entries, "checksum": _checksum(entries)}
