@@ -66,7 +66,7 @@ def audit_cuda(suite: Suite) -> list[Audited]:
     if why := why_no_extension(package):
         return [Audited(f"{package}._C", 0, [why])]
     binary = Path(str(importlib.import_module(f"{package}._C").__file__))
-    return audit_binary(binary, cuobjdump("-ptx", binary), suite.golden is not None)
+    return audit_binary(binary, cuobjdump("-ptx", binary), suite.portable)
 
 
 def audit_triton(suite: Suite) -> Iterator[Audited]:
@@ -80,7 +80,7 @@ def audit_triton(suite: Suite) -> Iterator[Audited]:
         binary = Path(folder, "kernel.cubin")
         for variant in variants:
             binary.write_bytes(variant.asm["cubin"])
-            yield from audit_binary(binary, variant.asm["ptx"], suite.golden is not None)
+            yield from audit_binary(binary, variant.asm["ptx"], suite.portable)
     for kernel in kernels_of(suite.operator.package) - set(variants.values()):
         yield Audited(kernel.name, 0, ["no case or benchmark launches it"])
 

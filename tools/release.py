@@ -55,6 +55,8 @@ def faults_of_source(package: Package) -> Iterator[str]:
 def faults_of_golden_hashes(package: Package) -> Iterator[str]:
     """Each set committed since the project has had releases must live on, in some file."""
     current = [json.loads(path.read_text()) for path in package.folder.glob("src/**/golden.json")]
+    for golden in current:
+        yield from unpinned_kernels(golden)
     pattern = f"{package.folder.relative_to(package.root).as_posix()}/src/*golden.json"
     options = ("--format=%h", "--name-only", "--no-renames", "--diff-filter=AM")
     since = package.git("log", "-1", "--format=%h", "--diff-filter=A", "--", "tools/release.py")
@@ -74,11 +76,32 @@ def faults_of_golden_hashes(package: Package) -> Iterator[str]:
             return
 
 
+def unpinned_kernels(golden: dict[str, Any]) -> Iterator[str]:
+    """A tensor-core operator's every case must be pinned on Hopper, for both kinds of kernel."""
+    for backend in ("cuda", "triton") if "kernels" in golden else ():
+        if not any(
+            target.startswith(backend)
+            and target.endswith("sm_90")
+            and cases.keys() == golden["cases"].keys()
+            for target, cases in golden["kernels"].items()
+        ):
+            yield f"golden hashes are missing for {backend} on sm_90: run write_golden.py there"
+
+
 def changed_cases(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Cases may be added. One may change or go only together with the contract's number."""
     if new["contract"] != old["contract"]:
         return [] if new["contract"] > old["contract"] else list(old["cases"])
-    return [name for name, hashes in old["cases"].items() if new["cases"].get(name) != hashes]
+    now = pinned(new)
+    return [name for name, hashes in pinned(old).items() if now.get(name) != hashes]
+
+
+def pinned(golden: dict[str, Any]) -> dict[str, Any]:
+    """The reference's hashes by case, and a tensor-core operator's by case and target."""
+    targets = golden.get("kernels", {}).items()
+    return golden["cases"] | {
+        f"{name} on {target}": hashes for target, cases in targets for name, hashes in cases.items()
+    }
 
 
 def faults_of_wheel(package: Package, wheel: Path) -> Iterator[str]:

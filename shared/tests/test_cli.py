@@ -1,9 +1,11 @@
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
 from samebits.core.cli import main
+from samebits.core.golden import target_name
 
 
 def failures(document):
@@ -84,3 +86,49 @@ def test_info_shows_what_is_missing_and_what_is_qualified(toy, capsys, run_json)
     assert status == 0
     assert [row["qualified"] for row in document["backends"]] == [False, False, True]
     assert "SAMEBITS_CUDA=on" in document["backends"][0]["not_installed"]
+
+
+def test_a_suite_that_compares_nothing_fails(toy, capsys, monkeypatch):
+    bare = replace(toy.SUITE.cases[0], oracle=None, batched=())
+    monkeypatch.setattr(toy, "SUITE", replace(toy.SUITE, cases=[bare], golden=None))
+    assert main(["check", "toy"]) == 1
+    assert "its cases compare nothing" in capsys.readouterr().out
+
+
+def test_tensor_core_kernels_are_compared_with_their_own_hashes(
+    toy, run_json, monkeypatch, tmp_path
+):
+    golden, path = json.loads(toy.SUITE.golden.read_text()), tmp_path / "golden.json"
+    monkeypatch.setattr(toy, "SUITE", replace(toy.SUITE, golden=path, tensor_cores=True))
+
+    def compared(kernels):
+        path.write_text(json.dumps(golden | {"kernels": kernels}))
+        (check,) = run_json("check", "toy", "--backend", "triton", "--device", "cpu")[1]["checks"]
+        return [each["passed"] for each in check["findings"] if each["test"] == "golden"]
+
+    target = target_name("triton", torch.device("cpu"))
+    assert compared({target: golden["cases"]}) == [True, True]
+    assert compared({target: {"c": golden["cases"]["c"] | {"forward": "0"}}}) == [True, False]
+    assert compared({"cuda sm_90": {}}) == []
+
+
+def test_the_verdict_names_a_gpu_that_torch_cannot_use(
+    toy, capsys, run_json, monkeypatch, tmp_path
+):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    assert main(["check", "toy"]) == 1
+    *_, unchecked, verdict = capsys.readouterr().out.splitlines()
+    assert unchecked.startswith("Not checked on cuda: needs an NVIDIA GPU")
+    assert verdict.startswith("INCOMPLETE: only the CPU was checked")
+    assert "built without CUDA" in verdict
+    document = run_json("check", "toy")[1]
+    assert (document["passed"], "without CUDA" in document["gpu_problem"]) == (False, True)
+    assert main(["check", "toy", "--device", "cpu"]) == 0
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert main(["check", "toy"]) == 0
+    assert "PASSED: only the CPU was checked" in capsys.readouterr().out

@@ -20,8 +20,9 @@ class Repository:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         subprocess.run(["git", *identity, *arguments], cwd=self.root, check=True)
 
-    def commit(self, version="0.1.0", noted="0.1.0", contract=1, **cases):
+    def commit(self, version="0.1.0", noted="0.1.0", contract=1, kernels=None, **cases):
         golden = {"contract": contract, "cases": cases or {"first": "aa"}}
+        golden |= {} if kernels is None else {"kernels": kernels}
         (self.folder / "src/samebits/my_op/golden.json").write_text(json.dumps(golden))
         (self.folder / "pyproject.toml").write_text(f'[project]\nversion = "{version}"\n')
         (self.folder / "CHANGELOG.md").write_text(f"# my-op\n\n## {noted}\n")
@@ -98,3 +99,15 @@ def test_hashes_count_from_the_commit_that_added_the_tool(repository):
     assert repository.release() == 0
     repository.commit(first="aa")
     assert repository.release() == 1
+
+
+def test_tensor_core_kernels_keep_their_hashes_on_hopper(repository, capsys):
+    kernels = {"cuda sm_90": {"first": "bb"}, "triton 3.6 sm_90": {"first": "cc"}}
+    repository.commit(kernels=kernels)
+    assert repository.release() == 0
+    repository.commit(kernels=kernels | {"cuda sm_90": {"first": "dd"}})
+    assert repository.release() == 1
+    assert "no higher contract number: first on cuda sm_90" in capsys.readouterr().err
+    repository.commit(contract=2, kernels={"cuda sm_90": {"first": "dd"}})
+    assert repository.release() == 1
+    assert "missing for triton on sm_90" in capsys.readouterr().err

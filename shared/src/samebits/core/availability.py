@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import torch
 
@@ -52,6 +54,29 @@ def _wrong_device(device: torch.device) -> str | None:
     if (major, minor) < OLDEST_GPU:
         return f"needs sm_80 or later, and the GPU is sm_{major}{minor}"
     return None
+
+
+def why_gpu_is_unusable() -> str | None:
+    """None if torch can use a GPU, or the machine has none."""
+    if torch.cuda.is_available() or not _has_gpu():
+        return None
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}; "
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return setting + " ".join(str(error).split())
+    return setting + "torch.cuda.is_available() is False"
+
+
+def _has_gpu() -> bool:
+    """By the driver's device files, which WSL lacks, or else by its tool."""
+    if any(Path("/dev").glob("nvidia[0-9]*")):
+        return True
+    tool = shutil.which("nvidia-smi")
+    return tool is not None and subprocess.run([tool, "-L"], capture_output=True).returncode == 0
 
 
 def why_no_triton() -> str | None:

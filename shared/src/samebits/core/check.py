@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.core.golden import Hashes, expected_hashes
 from samebits.core.settings import trace, use_backend
 from samebits.core.suite import Bound, Case, Inputs, Results, Suite, tensors_of, upstream_gradients
 from samebits.core.testing import assert_batch_invariant, assert_same_bits, fingerprint
@@ -39,7 +40,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return self.ran == [self.backend] and all(finding.passed for finding in self.findings)
+        verdicts = [finding.passed for finding in self.findings]
+        return self.ran == [self.backend] and bool(verdicts) and all(verdicts)
 
     @property
     def fingerprint(self) -> str:
@@ -89,7 +91,9 @@ def _check_case(report: Report, suite: Suite, case: Case, device: torch.device) 
     results = case.evaluate(inputs)
     report.hashes[case.name] = hashes_of(results)
     report.findings += _accuracy(case, results)
-    report.findings += _golden(suite, case, report.hashes[case.name])
+    report.findings += _golden(
+        expected_hashes(suite, report.backend, device), case, report.hashes[case.name]
+    )
     if case.batched:
         with _recording_failure(report, case, "invariance"):
             _assert_invariant(case, inputs)
@@ -116,13 +120,10 @@ def _accuracy(case: Case, results: Results) -> Iterator[Finding]:
             yield Finding(case.name, "accuracy", direction, passed, detail, error, bound)
 
 
-def _golden(suite: Suite, case: Case, hashes: dict[str, str]) -> Iterator[Finding]:
-    if suite.golden is None:
+def _golden(pinned: Hashes | None, case: Case, hashes: dict[str, str]) -> Iterator[Finding]:
+    if pinned is None:
         return
-    golden = json.loads(suite.golden.read_text())
-    expected = golden["cases"].get(case.name, {})
-    if golden["contract"] != suite.operator.contract:
-        expected = {}
+    expected = pinned.get(case.name, {})
     for direction in sorted(hashes.keys() | expected.keys()):
         got, wanted = hashes.get(direction, "none"), expected.get(direction, "none")
         detail = f"hash {got[:16]}, expected {wanted[:16]}"

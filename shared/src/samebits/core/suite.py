@@ -115,7 +115,12 @@ class Suite:
     operator: Operator
     cases: Sequence[Case]
     benchmarks: Sequence[Benchmark]
-    golden: Path | None  # a portable operator's hashes
+    golden: Path | None  # the hashes: see golden.py
+    tensor_cores: bool = False  # then each backend has its own bits on each architecture
+
+    @property
+    def portable(self) -> bool:
+        return self.golden is not None and not self.tensor_cores
 
     def case(self, name: str) -> Case:
         return next(case for case in self.cases if case.name == name)

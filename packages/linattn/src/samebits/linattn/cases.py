@@ -1,8 +1,9 @@
-"""The calls that `samebits check` proves. Their bits make up the fingerprint."""
+"""The calls that `samebits check` proves. Their inputs are part of the golden hashes."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,4 +73,6 @@ CASES = [
     _cached("gdn2", seed=8),
 ]
 
-SUITE = Suite(LINATTN, CASES, BENCHMARKS, golden=None)
+SUITE = Suite(
+    LINATTN, CASES, BENCHMARKS, golden=Path(__file__).with_name("golden.json"), tensor_cores=True
+)

@@ -82,7 +82,7 @@ def checked_contenders(
         finally:
             if contender.peer.overwrites_inputs:
                 workload.refresh()
-        if contender.ours and suite.golden is not None:
+        if contender.ours and suite.portable:
             first_of_ours = first_of_ours or results
             assert_same_bits(results, first_of_ours, label="against the first backend")
         contender.run, contender.with_backward = run, with_backward

@@ -1,12 +1,14 @@
 """Check each backend's accuracy, invariance and golden bits, forward and backward."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from samebits.core import qualification
-from samebits.core.availability import why_unavailable
+from samebits.core.availability import why_gpu_is_unusable, why_unavailable
 from samebits.core.check import DIRECTIONS, Report, check_suite
 from samebits.core.cli import common
 from samebits.core.qualification import Setup
@@ -39,19 +41,32 @@ def run(suites: list[Suite], arguments: Namespace) -> int:
 
     passed = bool(reports) and all(report.passed for report in reports.values())
     passed = passed and not (arguments.backend and unavailable)
-    if arguments.qualify:
-        passed = _qualify(reports) and passed
+    wants_gpu = arguments.device is None and arguments.backend != ["reference"]
+    gpu_problem = why_gpu_is_unusable() if wants_gpu else None
+    verdict = "PASSED" if passed else "FAILED"
+    if passed and gpu_problem:
+        passed = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # hidden on purpose
+        verdict = (
+            f"{'PASSED' if passed else 'INCOMPLETE'}: only the CPU was checked. This machine has a "
+            f"GPU, and torch can't use it: {gpu_problem}"
+        )
+    if arguments.qualify and not _qualify(reports):
+        passed, verdict = False, "FAILED"
     if arguments.json:
         checks = [
             asdict(report) | {"passed": report.passed, "fingerprint": report.fingerprint}
             for report in reports.values()
         ]
-        results = {"passed": passed, "checks": checks, "unavailable": unavailable}
+        results: dict[str, Any] = {"passed": passed, "checks": checks, "unavailable": unavailable}
+        results["gpu_problem"] = gpu_problem
         common.print_json({"environment": common.environment(device), **results})
     else:
         common.print_environment(device)
         _print_reports(list(reports.values()), unavailable)
-        print("\nPASSED" if passed else "\nFAILED" if suites else "\nNo operator is installed.")
+        print()
+        for backend, reason in dict.fromkeys((x["backend"], x["reason"]) for x in unavailable):
+            print(f"Not checked on {backend}: {reason}")
+        print(verdict if suites else "No operator is installed.")
     return int(not passed)
 
 
@@ -67,7 +82,7 @@ def _qualify(reports: dict[Setup, Report]) -> bool:
     proved = {setup: report.fingerprint for setup, report in reports.items() if report.passed}
     try:
         qualification.update(proved, failed=reports.keys() - proved.keys())
-    except OSError as error:
+    except (OSError, qualification.NewerRecordError) as error:
         common.progress(f"can't write the record ({error}); SAMEBITS_QUALIFICATION moves it")
         return False
     common.progress(f"qualified {len(proved)} of {len(reports)} in {qualification.record_path()}")
@@ -90,6 +105,8 @@ def _print_reports(reports: list[Report], unavailable: list[dict[str, str]]) -> 
     common.print_table(_HEADER, sorted(rows, key=lambda row: (row[0], BACKENDS.index(row[1]))))
     print("\nErrors are against float64, for the case nearest its bound, as error / bound.")
     for report in reports:
+        if not report.findings:
+            print(f"FAIL {report.operator} on {report.backend}: its cases compare nothing")
         for finding in report.findings:
             if not finding.passed:
                 where = f"{report.operator} on {report.backend}, {finding.case}"

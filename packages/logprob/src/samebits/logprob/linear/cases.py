@@ -1,7 +1,8 @@
-"""The calls of the head that `samebits check` proves. Their inputs are part of its fingerprint."""
+"""The calls of the head that `samebits check` proves. Their inputs are part of the hashes."""
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -103,4 +104,6 @@ CASES = [
     _case("project bf16", project, _projection),
 ]
 
-SUITE = Suite(LINEAR, CASES, BENCHMARKS, golden=None)
+SUITE = Suite(
+    LINEAR, CASES, BENCHMARKS, golden=Path(__file__).with_name("golden.json"), tensor_cores=True
+)
