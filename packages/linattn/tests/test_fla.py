@@ -107,6 +107,43 @@ def test_hints_and_unused_gate_options_change_nothing():
     assert_same_bits(fla.chunk_kda(**inputs, **hints), fla.chunk_kda(**inputs))
 
 
+@pytest.mark.parametrize("size", [16, 32])
+def test_flas_other_chunk_sizes_change_nothing(rule, size):
+    inputs, function = sample(rule, (1, 40), dims=(8, 8)), ours(rule, "chunk")
+    assert_same_bits(function(**inputs, chunk_size=size), function(**inputs))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_gate_parameters_of_any_shape(rule, form, run):
+    inputs, function = sample(rule, (1, 5), heads=(2, 2), fused=True), ours(rule, form)
+    shaped = {name: inputs[name].view(1, 1, 2, -1) for name in ("A_log", "dt_bias")}
+    expected = run.both(function, inputs)
+    expected |= {name: expected[name].view(x.shape) for name, x in shaped.items()}
+    assert_same_bits(run.both(function, inputs | shaped), expected)
+    with pytest.raises(ValueError, match="A_log must have shape"):
+        function(**inputs | {"A_log": torch.zeros(1, 1, 3, 1)})
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        {"q": torch.float32, "k": torch.float32},  # as a norm under autocast leaves them
+        {"v": torch.float32},
+        {"k": torch.float16},
+    ],
+    ids=str,
+)
+def test_mixed_dtypes_are_not_rounded_and_the_output_has_flas(rule, form, dtypes):
+    inputs, function = sample(rule, (1, 5), dtype=torch.float32), ours(rule, form)
+    mixed = {name: inputs[name].to(dtypes.get(name, torch.bfloat16)) for name in "qkv"}
+    expected = function(**inputs | {name: x.float() for name, x in mixed.items()})[0]
+    dtype = mixed["q" if form == "chunk" else "v"].dtype
+    assert_same_bits(function(**inputs | mixed)[0], expected.to(dtype))
+    with pytest.raises(TypeError, match="v must"):
+        function(**inputs | {"v": inputs["v"].long()})
+
+
 def test_a_compiled_call_has_the_same_bits():
     inputs = k_major(sample("gdn", (1, 4), states=True))
     compiled = torch.compile(fla.chunk_gated_delta_rule, fullgraph=True, backend="eager")
@@ -117,7 +154,8 @@ def test_a_compiled_call_has_the_same_bits():
     ("form", "options", "error"),
     [
         ("chunk", {"cp_context": object()}, NotImplementedError),
-        ("chunk", {"chunk_size": 32}, ValueError),
+        ("chunk", {"chunk_size": 48}, ValueError),
+        ("chunk", {"chunk_size": 32, "return_intermediate_states": True}, ValueError),
         ("chunk", {"head_first": True}, TypeError),
         ("fused_recurrent", {"gv": torch.zeros(1, 2, 1, 32)}, NotImplementedError),
         ("fused_recurrent", {"inplace_final_state": True}, TypeError),

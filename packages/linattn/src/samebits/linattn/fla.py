@@ -6,8 +6,10 @@ for decode with the bits of training, use `StateCache`.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samebits.linattn.contract import CHUNK
@@ -24,6 +26,7 @@ __all__ = [
 
 Outputs = tuple[Any, ...]  # the output, the final state or None, and any intermediate states
 
+_CHUNK_SIZES = (16, 32, CHUNK)  # FLA's, which give the same result but for rounding
 _GATE_OPTIONS = ("A_log", "dt_bias", "lower_bound")
 _KEYWORDS = {
     *_GATE_OPTIONS,
@@ -63,6 +66,7 @@ def chunk_gated_delta_rule(
         gdn,
         (q, k, v, g, beta),
         kwargs,
+        typed_as=q,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -111,6 +115,7 @@ def fused_recurrent_gated_delta_rule(
         gdn if gk is None else kda,
         (q, k, v, v.new_zeros(v.shape[:-1]) if g is None else g, beta),
         kwargs,
+        typed_as=v,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -154,6 +159,7 @@ def chunk_kda(
         kda,
         (q, k, v, g, beta),
         kwargs,
+        typed_as=q,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -194,6 +200,7 @@ def fused_recurrent_kda(
         kda,
         (q, k, v, g, beta),
         kwargs,
+        typed_as=v,
         A_log=A_log,
         dt_bias=dt_bias,
         scale=scale,
@@ -235,6 +242,7 @@ def chunk_gdn2(
         gdn2,
         (q, k, v, g, b, w),
         kwargs,
+        typed_as=q,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,
@@ -272,6 +280,7 @@ def fused_recurrent_gdn2(
         gdn2,
         (q, k, v, g, b, w),
         kwargs,
+        typed_as=v,
         A_log=A_log,
         dt_bias=dt_bias,
         scale=scale,
@@ -289,6 +298,8 @@ def _call(
     function: Callable[..., Result],
     tokens: tuple[Tensor, ...],
     keywords: dict[str, Any],
+    *,
+    typed_as: Tensor,  # the input whose dtype FLA gives the output
     **arguments: Any,
 ) -> Outputs:
     if unknown := [name for name in keywords if name not in _KEYWORDS and name not in _HINTS]:
@@ -296,11 +307,17 @@ def _call(
     arguments.update({name: value for name, value in keywords.items() if name not in _HINTS})
     if arguments.pop("cp_context", None) is not None:
         raise NotImplementedError("cp_context isn't supported: a sequence runs on one device")
-    if (size := arguments.pop("chunk_size", CHUNK)) != CHUNK:
-        raise ValueError(f"chunk_size must be {CHUNK}, got {size}")
+    every = CHUNK if arguments.pop("return_intermediate_states", False) else None
+    if (size := arguments.pop("chunk_size", CHUNK)) not in _CHUNK_SIZES:
+        raise ValueError(f"chunk_size must be one of {_CHUNK_SIZES}, got {size}")
+    if every not in (None, size):
+        raise ValueError(f"chunk_size must be {CHUNK} with return_intermediate_states, got {size}")
     if not arguments.get("use_gate_in_kernel"):  # then FLA ignores these, and its layers pass them
         for name in _GATE_OPTIONS:
             arguments.pop(name, None)
+    for name in ("A_log", "dt_bias"):  # FLA reads them flat, and Kimi's A_log is [1, 1, HV, 1]
+        if isinstance(arguments.get(name), Tensor):
+            arguments[name] = arguments[name].flatten()
     transposed = arguments.pop("transpose_state_layout", False)
     v_first = arguments.pop("state_v_first") or transposed
 
@@ -317,8 +334,9 @@ def _call(
             )
     arguments["initial_state"] = laid_out(arguments["initial_state"])
     arguments["save_states"] = arguments.pop("disable_recompute", False)
-    every = CHUNK if arguments.pop("return_intermediate_states", False) else None
+    tokens = (*_promoted(tokens[:3]), *tokens[3:])
     output, final_state, checkpoints = function(*tokens, **arguments, checkpoint_every=every)
+    output = output.to(typed_as.dtype)
     if checkpoints is None:
         return output, laid_out(final_state)
     if arguments["cu_seqlens"] is None:
@@ -326,4 +344,12 @@ def _call(
     else:
         shape = (1, int(checkpoints.offsets[-1]))  # this size has to be read back
     states = checkpoints.states[: shape[0] * shape[1]].unflatten(0, shape)
-    return output, laid_out(final_state), laid_out(states.to(output.dtype))
+    return output, laid_out(final_state), laid_out(states.to(k.dtype))
+
+
+def _promoted(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """In the narrowest type that holds them all exactly. The rule refuses all but floats."""
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors):
+        return tensors
+    dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
+    return tuple(x.to(dtype) for x in tensors)
