@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from samebits.core import trace, use_backend
+from samebits.core.testing import assert_same_bits
+from samebits.linattn import kda
 from samebits.linattn.integrations.fla import patch
 from samebits.linattn.samples import sample
 
@@ -29,3 +31,25 @@ def test_flas_functions_agree_with_its_own_oracle(run, rule, form):
     ]
     assert handle.calls[f"fla.ops.{name}.{form}_{name}"] == 1
     assert getattr(ops, f"{form}_{name}") is original
+
+
+class Layer(torch.nn.Module):
+    """It keeps FLA's function as Megatron's layers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.gated_delta_rule = importlib.import_module("fla.ops.kda").chunk_kda
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported on current platform")
+def test_a_layer_from_before_the_patch_follows_it(run):
+    layer, inputs = Layer(), run.moved(sample("kda", (1, 3)))
+    original = layer.gated_delta_rule
+    for _ in range(2):
+        with patch() as handle, use_backend("reference"):
+            assert_same_bits(layer.gated_delta_rule(**inputs)[0], kda(**inputs).output)
+        assert handle.calls["fla.ops.kda.chunk_kda"] == 1
+    assert layer.gated_delta_rule.__wrapped__ is original
+    with trace() as records, pytest.raises(ValueError, match="either 32 or 64 for KDA"):
+        layer.gated_delta_rule(**inputs, chunk_size=16)  # FLA's own refusal
+    assert records == []

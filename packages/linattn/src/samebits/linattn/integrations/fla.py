@@ -1,6 +1,10 @@
 """Puts `samebits.linattn.fla` in the place of FLA's own delta-rule functions."""
 
-from samebits.core.patching import Patch, function_site, install
+import gc
+
+from torch import nn
+
+from samebits.core.patching import Patch, Site, function_site, install
 from samebits.linattn import fla
 
 __all__ = ["patch"]
@@ -9,12 +13,30 @@ __all__ = ["patch"]
 def patch() -> Patch:
     """Replaces `chunk_` and `fused_recurrent_` of GDN, KDA and GDN-2 in this process.
 
-    Modules that imported them by name follow. transformers hides them in closures, and has its own
-    patch.
+    Modules that imported them by name follow, and so do layers that keep one as an attribute, as
+    Megatron's do. transformers hides them in closures, and has its own patch.
     """
     sites = [
         function_site(f"fla.ops.{rule}", f"{form}_{rule}", getattr(fla, f"{form}_{rule}"))
         for rule in ("gated_delta_rule", "kda", "gdn2")
         for form in ("chunk", "fused_recurrent")
     ]
-    return install(sites, wanted="delta rule in fla.ops")
+    handle = install(sites, wanted="delta rule in fla.ops")
+    _reach_built_layers(sites)
+    return handle
+
+
+def _reach_built_layers(sites: list[Site]) -> None:
+    """Gives layers that exist the replacements, as layers that are built from here on get them.
+
+    Nothing has to be put back: once the patch is undone, a replacement calls FLA's function.
+    """
+    replacements = [getattr(site.owner, site.attribute) for site in sites]
+    by_original = {id(each.__wrapped__): each for each in replacements}
+    for layer in gc.get_objects():
+        if issubclass(type(layer), nn.Module):  # `isinstance` would wake lazy objects
+            for name, value in list(vars(layer).items()):
+                # It may be the replacement of an earlier patch.
+                kept = value.__wrapped__ if type(value) is type(replacements[0]) else value
+                if id(kept) in by_original:
+                    vars(layer)[name] = by_original[id(kept)]
