@@ -1,94 +1,36 @@
 import copy
-import sys
 from functools import partial
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 from samebits.core import trace
 from samebits.core.patching import PatchError
-from samebits.core.testing import assert_same_bits, in_float64, integers
+from samebits.core.testing import assert_same_bits, in_float64
 from samebits.core.testing.patches import (
     assert_agree,
     assert_patch_keeps_the_model,
     output_and_gradients,
 )
 from samebits.linattn import StateCache
+from samebits.linattn.integrations.transformers import patch
 
-SIZES = {
-    "vocab_size": 32,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "initializer_range": 0.2,
-}
-GDN = {
-    "head_dim": 16,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 64,
-}
-FAMILIES = {
-    "qwen3_5_text": GDN,
-    "qwen3_next": GDN | {"mlp_only_layers": [0, 1]},
-    "olmo_hybrid": GDN,
-    "kimi_linear": {"linear_num_heads": 2, "linear_head_dim": 32, "first_k_dense_replace": 2}
-    | dict.fromkeys(["kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
-}
-each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@pytest.fixture
-def patch():
-    from samebits.linattn.integrations.transformers import patch
-
-    return patch
-
-
-def tiny(family="qwen3_5_text", device="cpu"):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    sizes, on_gpu = SIZES | FAMILIES[family], torch.device(device).type == "cuda"
-    if on_gpu:  # real models' heads and dtype, for the kernels that they get
-        sizes |= {name: 128 for name in sizes if name.startswith("linear") and "dim" in name}
-    config = AutoConfig.for_model(family, **sizes)
-    model = AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
-            parameter.data.fill_(-4)  # so that a state outlasts a chunk
-    return model.to(device, torch.bfloat16 if on_gpu else torch.float32)
-
-
-def tokens_and_mask(length, device="cpu", paddings=(0, 5)):
-    mask = torch.arange(length) >= torch.tensor(paddings)[:, None]
-    return ((1 + integers(mask.shape, 0, high=31)) * mask).to(device), mask.long().to(device)
-
-
-def new_cache(model):
-    from transformers import DynamicCache
-
-    return DynamicCache(config=model.config)
-
-
-def logits(model, tokens, cache=None, **options):
-    return model(tokens, past_key_values=cache, **options).logits
-
-
-def linear_layer(model):
-    return next(module for module in model.modules() if hasattr(module, "conv1d"))
+from .hybrid_models import (
+    VERSION,
+    each_family,
+    linear_layer,
+    logits,
+    new_cache,
+    since,
+    tiny,
+    tokens_and_mask,
+)
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
 @each_family
-def test_outputs_and_gradients(patch, family, use_cache):
+def test_outputs_and_gradients(family, use_cache):
     model = tiny(family)
     tokens, mask = tokens_and_mask(70)
     mask[0, 30:33] = mask[1, -4:] = 0
@@ -101,7 +43,7 @@ def test_outputs_and_gradients(patch, family, use_cache):
 
 
 @each_family
-def test_a_layer_returns_the_training_bits_at_every_decoded_token(patch, device, family):
+def test_a_layer_returns_the_training_bits_at_every_decoded_token(device, family):
     """The prompts are padded for `generate` and not for training. Decode crosses a chunk's end."""
     model = tiny(family, device)
     layer, seen = linear_layer(model), []
@@ -132,17 +74,17 @@ def test_a_layer_returns_the_training_bits_at_every_decoded_token(patch, device,
     [
         {},
         {"num_beams": 3},
-        {"cache_implementation": "static", "disable_compile": True},
         {"prefill_chunk_size": 4},
+        *[{"cache_implementation": "static", "disable_compile": True}] * (VERSION >= (5, 10)),
     ],
     ids=str,
 )
-def test_generate_agrees_with_the_unpatched_model(patch, options):
+def test_generate_agrees_with_the_unpatched_model(options):
     model = tiny()
     tokens, mask = tokens_and_mask(12)
     options = options | {"return_dict_in_generate": True, "output_logits": True}
     generate = partial(model.generate, tokens, attention_mask=mask, max_new_tokens=6, **options)
-    expected = generate()
+    expected = generate(prefill_chunk_size=None)  # some versions lose track between chunks
     patch(model)
     got = generate()
     assert torch.equal(got.sequences, expected.sequences)
@@ -152,7 +94,7 @@ def test_generate_agrees_with_the_unpatched_model(patch, options):
 
 @pytest.mark.parametrize("rows", [[1, 0], [1, 1, 0], [1]], ids=str)
 @pytest.mark.parametrize("prefill_mode", [torch.no_grad, torch.enable_grad])
-def test_the_states_follow_a_reordering(patch, device, rows, prefill_mode):
+def test_the_states_follow_a_reordering(device, rows, prefill_mode):
     model, (tokens, _) = tiny(device=device), tokens_and_mask(70, device, (0, 0))
     patch(model)
     cache, rows = new_cache(model), torch.tensor(rows, device=device)
@@ -165,8 +107,9 @@ def test_the_states_follow_a_reordering(patch, device, rows, prefill_mode):
             assert_same_bits(continued, logits(model, tokens[rows])[:, 67:])
 
 
+@since(5, 15)
 @torch.no_grad()
-def test_drafted_tokens_are_rolled_back_exactly(patch, device):
+def test_drafted_tokens_are_rolled_back_exactly(device):
     model, (tokens, _) = tiny(device=device), tokens_and_mask(70, device, (0, 0))
     patch(model)
     cache = new_cache(model)
@@ -182,7 +125,8 @@ def test_drafted_tokens_are_rolled_back_exactly(patch, device):
         assert_same_bits(logits(model, tokens[:, 62:], cache), expected[:, 62:])
 
 
-def test_assisted_generation(patch):
+@since(5, 27)
+def test_assisted_generation():
     model, prompt = tiny().eval(), torch.arange(1, 32).repeat(2)[None, :40]
     patch(model)
     generate = partial(model.generate, prompt, max_new_tokens=8)
@@ -190,7 +134,7 @@ def test_assisted_generation(patch):
 
 
 @pytest.mark.parametrize("prefix_mode", [torch.no_grad, torch.enable_grad])
-def test_training_after_a_cached_prefix(patch, prefix_mode):
+def test_training_after_a_cached_prefix(prefix_mode):
     layer = linear_layer(model := tiny())
     x = model.model.embed_tokens(tokens_and_mask(70, paddings=(0, 0))[0]).detach()
     patch(model)
@@ -216,7 +160,7 @@ def test_training_after_a_cached_prefix(patch, prefix_mode):
 
 
 @torch.no_grad()
-def test_a_cache_from_before_the_patch_and_after_it(patch):
+def test_a_cache_from_before_the_patch_and_after_it():
     model, (tokens, _) = tiny(), tokens_and_mask(12)
     expected, cache = logits(model, tokens), new_cache(model)
     logits(model, tokens[:, :8], cache)
@@ -233,25 +177,8 @@ def test_a_cache_from_before_the_patch_and_after_it(patch):
         logits(model, tokens[:, :2], cache)
 
 
-@pytest.mark.parametrize("keyword", ["cu_seq_lens_q", "cu_seqlens"])
-def test_packed_sequences_have_their_own_states(patch, keyword, monkeypatch):
-    layer = linear_layer(model := tiny())
-    x = model.model.embed_tokens(tokens_and_mask(20, paddings=(0,))[0]).detach()
-    # causal-conv1d needs a GPU, and the convolution that stands in reads across a boundary.
-    source = sys.modules[type(layer).__module__]
-    convolve = partial(source.causal_conv1d_fn, activation="silu")
-    monkeypatch.setattr(source, "causal_conv1d_fn", lambda *args, **_: convolve(*args))
-    x[:, 6:9] = 0
-    patch(model)
-    cache, offsets = new_cache(model), torch.tensor([0, 9, 20])
-    with in_float64():
-        packed = layer(x, cache, **{keyword: offsets})
-        assert_same_bits(packed, torch.cat([layer(x[:, :9]), layer(x[:, 9:])], 1))
-    with pytest.raises(ValueError, match="can't continue packed sequences"):
-        layer(x, cache)
-
-
-def test_checkpointing_saving_and_offloading(patch, tmp_path):
+@since(5, 17)
+def test_checkpointing_saving_and_offloading(tmp_path):
     from accelerate import cpu_offload
 
     model, (tokens, _) = tiny("kimi_linear"), tokens_and_mask(12)
@@ -260,7 +187,7 @@ def test_checkpointing_saving_and_offloading(patch, tmp_path):
     expected = output_and_gradients(model, run)
     model.gradient_checkpointing_enable()
     assert_same_bits(output_and_gradients(model, run), expected)
-    assert list(handle.calls.values()) == [3]
+    assert handle.calls["model.layers.0.self_attn.forward"] == 3
 
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path)
@@ -269,7 +196,29 @@ def test_checkpointing_saving_and_offloading(patch, tmp_path):
     assert_same_bits(logits(loaded, tokens, use_cache=False), expected["output"])
 
 
-def test_compiled_training_and_decode(patch):
+@each_family
+def test_children_that_are_fsdp_units_of_their_own(family):
+    model, (tokens, _) = tiny(family), tokens_and_mask(12)
+    run = partial(logits, model, tokens, use_cache=False)
+    patch(model)
+    expected = output_and_gradients(model, run)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for name, module in model.named_modules():
+            if name.endswith(("conv1d", "forget_gate")):
+                fully_shard(module, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        got = output_and_gradients(model, run)
+        got |= {name: x.full_tensor() for name, x in got.items() if name != "output"}
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_agree(got, expected, 1e-6)
+
+
+def test_compiled_training_and_decode():
     layer = linear_layer(model := tiny())
     x = model.model.embed_tokens(tokens_and_mask(12)[0]).detach()
     patch(model)
@@ -285,7 +234,7 @@ def test_compiled_training_and_decode(patch):
             assert_same_bits(compiled(token, caches[0]), layer(token, caches[1]))
 
 
-def test_refusals_change_nothing(patch):
+def test_refusals_change_nothing():
     model = tiny()
     with pytest.raises(PatchError, match="found no delta-rule layer"):
         patch(model.model.layers[1])

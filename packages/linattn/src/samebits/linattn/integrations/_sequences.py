@@ -17,7 +17,7 @@ _SIZES = ("key_heads", "key_dim", "value_heads", "value_dim")
 
 @dataclass(frozen=True)
 class Tokens:
-    """A layer's call of its rule. Each row is a sequence, unless the options have offsets."""
+    """A layer's call of its rule. Each row is a sequence, unless it is given offsets."""
 
     rule: str
     inputs: tuple[Tensor, ...]  # q, k, v, g and beta, each `[B, T, ...]`
@@ -29,7 +29,7 @@ class Tokens:
         return self.inputs[0].shape[1]
 
     def needs_gradient(self) -> bool:
-        tensors = (*self.inputs, self.options["A_log"], self.options["dt_bias"])
+        tensors = (*self.inputs, *filter(torch.is_tensor, self.options.values()))
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
     def __getitem__(self, index: Any) -> Self:
@@ -61,6 +61,10 @@ class Tokens:
         output = self._call(*packed, cu_seqlens=offsets, **options).output
         return output.index_select(0, order.argsort()).unflatten(0, kept.shape)
 
+    def attend_packed(self, offsets: Tensor) -> Tensor:
+        output = self._call(*(x.flatten(0, 1) for x in self.inputs), cu_seqlens=offsets).output
+        return output.unflatten(0, self.inputs[0].shape[:2])
+
     def _call(self, *inputs: Tensor, **options: Any) -> Result:
         return _RULES[self.rule](*inputs, **self.options, **options)
 
@@ -81,21 +85,39 @@ class StateCacheLayer(LinearAttentionLayer):  # type: ignore[misc]
         self._states: StateCache | None = None
         self._pending: Tokens | None = None
         self._packed = False
+        # Before transformers 5.14 these are one value each, and there is no rolling back.
+        self._has_numbered_states = isinstance(layer.has_previous_state, dict)
+        self.record_past: bool = vars(layer).get("record_past", False)
         # An unpatched model may have begun these sequences.
-        self._adopted = layer.recurrent_states[0] if layer.has_previous_state[0] else None
-        self.recurrent_states[0], self.is_recurrent_states_initialized[0] = None, False
+        if self._has_numbered_states:
+            self._adopted = layer.recurrent_states[0] if layer.has_previous_state[0] else None
+            self.recurrent_states[0], self.is_recurrent_states_initialized[0] = None, False
+        else:
+            self._adopted = layer.recurrent_states if layer.has_previous_state else None
+            self.recurrent_states, self.is_recurrent_states_initialized = None, False
+
+    def begin_call(self, *, packed: bool) -> None:
+        """Packed samples leave no state behind, so they have the cache to themselves."""
+        held = (self._states, self._pending, self._adopted)
+        if self._packed or (packed and any(x is not None for x in held)):
+            raise ValueError("cache has one state a row, so it can't continue packed sequences")
+        self._packed = packed
+
+    def after_history(self, tokens: Tensor, width: int) -> Tensor:
+        """Records the convolution's `[B, T, C]` input, and returns it behind the earlier input."""
+        if self._has_numbered_states:
+            return self.update_conv_state(tokens.mT, conv_kernel_size=width).mT
+        if self.has_previous_state:
+            channels = torch.cat([self.conv_states, tokens.mT], -1)
+        else:
+            channels = tokens.mT
+        self.update_conv_state(torch.nn.functional.pad(channels, (width - channels.shape[-1], 0)))
+        return channels.mT
 
     def attend(self, tokens: Tokens) -> Tensor:
         if self._adopted is not None:
             self._filled(tokens).load(range(len(self._adopted)), self._adopted.mT)
             self._adopted = None
-        packed = "cu_seqlens" in tokens.options
-        if self._packed or (packed and (self._states or self._pending)):
-            raise ValueError("cache has one state a row, so it can't continue packed sequences")
-        if packed:
-            self._packed = True
-            return tokens.attend()
-
         joined = tokens if self._pending is None else self._pending.then(tokens)
         if self.record_past or tokens.needs_gradient():
             output, self._pending = self._preview(joined), joined
@@ -116,14 +138,14 @@ class StateCacheLayer(LinearAttentionLayer):  # type: ignore[misc]
         if self.record_past and -tokens_to_remove > recorded:
             raise ValueError(f"can't remove {-tokens_to_remove} tokens: {recorded} were recorded")
         super().crop(tokens_to_remove)
-        if self._pending is not None:
+        if self.record_past and self._pending is not None:
             kept = self._pending[:, : recorded + int(tokens_to_remove)]
             _append(self._filled(kept), kept)
             self._pending = None
 
     def reset(self) -> None:
         super().reset()
-        self._states, self._pending, self._packed = None, None, False
+        self._states, self._pending, self._adopted, self._packed = None, None, None, False
 
     def update_recurrent_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("a patched model filled this cache, and only a patched one can use it")

@@ -2,15 +2,28 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.accelerate import force_accelerate_hooks
 
-from samebits.core.patching import Patch, PatchError, Site, install, known_digest, modules_of
+from samebits.core.patching import (
+    Patch,
+    PatchError,
+    Site,
+    call_through,
+    child_sites,
+    digest,
+    has_user_hooks,
+    install,
+    known_digest,
+    modules_of,
+    unwrapped,
+)
+from samebits.linattn.integrations._convolution import convolve, convolve_packed
+from samebits.linattn.integrations._packing import find_packing
+from samebits.linattn.integrations._parents import KEYWORD, MaskAndPacking, parent_sites
 from samebits.linattn.integrations._sequences import Tokens, state_cache_layer
 
 __all__ = ["patch"]
@@ -19,7 +32,8 @@ __all__ = ["patch"]
 def patch(model: nn.Module) -> Patch:
     """Replaces the gates and the rule in Qwen3-Next, Qwen3.5, Kimi Linear or OLMo hybrid.
 
-    `generate` then keeps each layer's states in a `StateCache`.
+    `generate` then keeps each layer's states in a `StateCache`, and samples that are packed in a
+    row are kept apart.
 
     Args:
         model: a model, or any part of one.
@@ -32,27 +46,36 @@ class _Call(NamedTuple):
 
     cache: Any
     mask: Tensor | None
-    keywords: dict[str, Any]
-    convolve: Callable[..., Tensor]
+    offsets: Tensor | None  # of packed samples
+    source: str  # the module that defines the layer
 
 
-@force_accelerate_hooks("conv1d")  # its weight is read without calling it
 def _forward(
     layer: Any,
     hidden_states: Tensor,
     cache: Any = None,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | MaskAndPacking | None = None,
     *,
     family: Callable[[Any, Tensor, _Call], Tensor],
     source: str,
     **keywords: Any,
 ) -> Tensor:
     cache = keywords.pop("cache_params", cache)  # its name in older versions
-    if attention_mask is not None:
-        attention_mask = attention_mask != 0
-        hidden_states = hidden_states * attention_mask[..., None]
-    convolve = sys.modules[source].causal_conv1d_fn
-    return family(layer, hidden_states, _Call(cache, attention_mask, keywords, convolve))
+    mask, packing = attention_mask, keywords.get(KEYWORD, (None, None))[1]
+    if isinstance(mask, MaskAndPacking):
+        mask, packing = mask
+    if packing is None:
+        packing = find_packing((len(hidden_states), hidden_states.shape[1]), mask, keywords)
+    if packing.length != hidden_states.shape[1]:
+        raise ValueError(
+            f"sequence parallelism isn't supported: the model was given rows of {packing.length} "
+            f"tokens, and this layer {hidden_states.shape[1]}"
+        )
+    if mask is not None:
+        mask = mask != 0
+        hidden_states = hidden_states * mask[..., None]
+    offsets = None if packing.offsets is None else packing.offsets.to(hidden_states.device)
+    return family(layer, hidden_states, _Call(cache, mask, offsets, source))
 
 
 def _attend(
@@ -62,41 +85,39 @@ def _attend(
     qkv: Tensor,
     gates: tuple[Tensor, Tensor],
     head_dims: tuple[int, int],
-    decay: Any,
     **options: Any,
 ) -> Tensor:
-    """From the projections to the rule's output. `decay` is the module with A_log and dt_bias."""
+    """From the projections to the rule's output."""
     length, (key_dim, value_dim) = qkv.shape[1], head_dims
     history = None if call.cache is None else state_cache_layer(call.cache, layer.layer_idx)
-
-    # Decode takes the convolution that training does, and not its single-token twin.
-    weight, channels = layer.conv1d.weight.squeeze(1), qkv.mT
     if history is not None:
-        channels = history.update_conv_state(channels, conv_kernel_size=weight.shape[-1])
-    channels = call.convolve(channels, weight, None, activation=layer.activation, **call.keywords)
-    qkv = (channels if history is None else channels[..., -length:]).mT.contiguous()
+        history.begin_call(packed=call.offsets is not None)
+
+    if call.offsets is not None:
+        qkv = convolve_packed(layer, call.source, qkv, call.offsets)
+    else:
+        if history is not None:
+            qkv = history.after_history(qkv, layer.conv_kernel_size)
+        qkv = convolve(layer, call.source, qkv)[:, -length:].contiguous()
 
     value_width = gates[1].shape[-1] * value_dim
     key_width = (qkv.shape[-1] - value_width) // 2
     q, k, v = qkv.split([key_width, key_width, value_width], -1)
     heads = (x.unflatten(-1, (-1, dim)) for x, dim in ((q, key_dim), (k, key_dim), (v, value_dim)))
-    options |= {
-        "use_qk_l2norm_in_kernel": True,
-        "use_gate_in_kernel": True,
-        "use_beta_sigmoid_in_kernel": True,
-        "A_log": decay.A_log.flatten(),
-        "dt_bias": decay.dt_bias,
-    }
-    mask = call.mask
-    if (offsets := call.keywords.get("cu_seq_lens_q", call.keywords.get("cu_seqlens"))) is not None:
-        options["cu_seqlens"], mask = offsets, None
-    tokens = Tokens(rule, (*heads, *gates), mask, options)
+    options |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    tokens = Tokens(rule, (*heads, *gates), call.mask, options)
+    if call.offsets is not None:
+        return tokens.attend_packed(call.offsets)
     return tokens.attend() if history is None else history.attend(tokens)
 
 
 def _gdn(layer: Any, call: _Call, qkv: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    head_dims = layer.head_k_dim, layer.head_v_dim
-    return _attend(layer, call, "gdn", qkv, (a, b), head_dims, layer, **options)
+    options |= _fused_gate(layer.A_log, layer.dt_bias)
+    return _attend(layer, call, "gdn", qkv, (a, b), (layer.head_k_dim, layer.head_v_dim), **options)
+
+
+def _fused_gate(A_log: Tensor, dt_bias: Tensor) -> dict[str, Any]:
+    return {"use_gate_in_kernel": True, "A_log": A_log.flatten(), "dt_bias": dt_bias}
 
 
 def _gated(norm: nn.Module, output: Tensor, gate: Tensor) -> Tensor:
@@ -125,24 +146,47 @@ def _olmo_hybrid(layer: Any, x: Tensor, call: _Call) -> Tensor:
     return layer.o_proj(_gated(layer.o_norm, output, layer.g_proj(x)))
 
 
-@force_accelerate_hooks("forget_gate")
+def _forget_gate_terms(gate: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What Kimi's gate is made from. FSDP frees the parameters themselves after this call."""
+    return gate.f_b_proj(gate.f_a_proj(x)), gate.A_log.clone(), gate.dt_bias.clone()
+
+
 def _kimi_linear(layer: Any, x: Tensor, call: _Call) -> Tensor:
-    decay, dim = layer.forget_gate, layer.head_dim
-    gates = decay.f_b_proj(decay.f_a_proj(x)).unflatten(-1, (-1, dim)), layer.b_proj(x)
-    output = _attend(layer, call, "kda", _joined_qkv(layer, x), gates, (dim, dim), decay)
+    dim, options = layer.head_dim, {}
+    if has_user_hooks(layer.forget_gate):
+        g = layer.forget_gate(x)
+    else:
+        a, A_log, dt_bias = call_through(layer.forget_gate, _forget_gate_terms, x)
+        g, options = a.unflatten(-1, (-1, dim)), _fused_gate(A_log, dt_bias)
+    gates = g, layer.b_proj(x)
+    output = _attend(layer, call, "kda", _joined_qkv(layer, x), gates, (dim, dim), **options)
     return layer.o_proj(_gated(layer.o_norm, output, layer.g_b_proj(layer.g_a_proj(x))))
 
 
-# The digests of each family's forward, from 5.17 on. Models that share code share a digest.
+# The digests of each family's forward. Models that share code share a digest.
 _VERSIONS = {
-    _qwen3_5: "4d299fd1d1c2 703ebb18f316 1b61c3420b36 41a0d8b95e9d ad659e0c2b0e 9af51c4e4c7b",
-    _qwen3_next: "fbb91f4da7e2 00b69eebea5f 2c2dbfe9ef75 31368bd46412 9649d4ba7741 c56ab14f0617",
+    _qwen3_5: (
+        "89c051583042 972cfb6e02ae a64e116ba09f c19900ec3610 bdeb5c0b3b8a "  # 5.5 to 5.15
+        "4d299fd1d1c2 703ebb18f316 1b61c3420b36 41a0d8b95e9d ad659e0c2b0e 9af51c4e4c7b "
+        "3a64bb82ffbc"  # verl 0.9 puts its own in the class
+    ),
+    _qwen3_next: (
+        "48e7cd1a766b ad5d47e4faa3 fa4647fdbb6b 86af27b9a3fa "  # 5.5 to 5.14
+        "fbb91f4da7e2 00b69eebea5f 2c2dbfe9ef75 31368bd46412 9649d4ba7741 c56ab14f0617"
+    ),
+    # From 5.15 on: until then it had three convolutions, and a cache class of its own.
     _olmo_hybrid: "e297bcc16325 060602f37a6f e136032d10bd cb6fdf972769 cce8e4954a45 76fd2dc129a9",
     _kimi_linear: "a805bd58fb6e 1ac4f439893d 6f3a4edde4cd f234e161587a 689fcc61de34",
 }
-_FAMILIES = {digest: family for family, digests in _VERSIONS.items() for digest in digests.split()}
+_FAMILIES = {each: family for family, digests in _VERSIONS.items() for each in digests.split()}
 _FORGET_GATES = ("5e96be2002fd",)
 _LAYER_NAME = re.compile("DeltaNet|DeltaAttention")
+
+
+def _family(name: str, cls: Any) -> Callable[[Any, Tensor, _Call], Tensor]:
+    # transformers 5.13 to 5.15 hide the forward in a decorator's closure.
+    hidden = inspect.getclosurevars(inspect.unwrap(cls.forward)).nonlocals.get("forward_func")
+    return _FAMILIES.get(digest(hidden)) or _FAMILIES[known_digest(name, cls, "forward", _FAMILIES)]
 
 
 def _sites(model: nn.Module) -> Iterator[Site]:
@@ -150,11 +194,15 @@ def _sites(model: nn.Module) -> Iterator[Site]:
         name, cls = f"{prefix}forward", type(module)
         if not any(_LAYER_NAME.search(base.__name__) for base in cls.__mro__):
             continue
-        family = _FAMILIES[known_digest(name, cls, "forward", _FAMILIES)]
+        family = _family(name, cls)
         if family is _kimi_linear:
-            gate = f"{prefix}forget_gate.forward"
-            known_digest(gate, type(module.forget_gate), "forward", _FORGET_GATES)
-        if getattr(module.conv1d, "bias", None) is not None:  # padding would write to the state
+            for gate in unwrapped(module.forget_gate):
+                known_digest(f"{prefix}forget_gate.forward", type(gate), "forward", _FORGET_GATES)
+            yield from child_sites(f"{prefix}forget_gate.", module.forget_gate)
+        if any(conv1d.bias is not None for conv1d in unwrapped(module.conv1d)):
+            # Padding would write to the state.
             raise PatchError(f"{prefix}conv1d has an unknown layout: it has a bias")
-        options = {"family": family, "source": inspect.unwrap(cls.forward).__module__}
-        yield Site(name, module, "forward", _forward, options)
+        source = next(base for base in cls.__mro__ if "forward" in vars(base)).__module__
+        yield Site(name, module, "forward", _forward, {"family": family, "source": source})
+        yield from child_sites(f"{prefix}conv1d.", module.conv1d)
+        yield from parent_sites(model, prefix)
