@@ -1,13 +1,14 @@
 """Name packages after `--`, then any pytest options: `nox -s tests -- logprob core -x`.
 
-`matrix` and `installs` make environments of their own. The other sessions run in the one that runs
-nox, so they install nothing and need no network.
+`matrix`, `installs`, `lower-bounds` and `with-verl` make environments of their own. The other
+sessions run in the one that runs nox, so they install nothing and need no network.
 """
 
 import os
 import shutil
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import nox
@@ -22,6 +23,8 @@ MATRIX = {
     "torch2.16-cu13": ("3.13", "2.16.*", "13"),
 }
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
+# What the integration tests import besides their framework.
+INTEGRATION_TEST_TOOLS = (*TEST_TOOLS, "accelerate", "megatron-core", "peft")
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 ROOT = Path(__file__).parent
@@ -150,6 +153,38 @@ def installs(session: nox.Session) -> None:
             outside.check(name, built=False)
             if "Triton doesn't import" not in outside.run("samebits", "info", silent=True):
                 session.error("samebits info doesn't say that Triton is missing")
+
+
+@nox.session(name="lower-bounds")
+def lower_bounds(session: nox.Session) -> None:
+    """Each extra's integration tests, on the oldest framework that the extra allows."""
+    names, more = split_arguments(session, OPERATORS)
+    for name in names:
+        project = tomllib.loads((OPERATORS[name] / "pyproject.toml").read_text())["project"]
+        for extra, requirements in project["optional-dependencies"].items():
+            oldest = [requirement.replace(">=", "==") for requirement in requirements]
+            run_integration_tests(session, [name], oldest, f"{name}/tests/*_{extra}*.py", more)
+
+
+@nox.session(name="with-verl")
+def with_verl(session: nox.Session) -> None:
+    """A patched hybrid model, on the transformers that verl's and linattn's extras resolve to."""
+    extras = ["samebits-logprob[verl,trl]", "samebits-linattn[transformers]"]
+    names = ["linattn", "logprob", "swiglu"]
+    options = ["-k", "not test_integration_fla", *session.posargs]
+    run_integration_tests(session, names, extras, "linattn/tests/*", options)
+
+
+def run_integration_tests(
+    session: nox.Session, names: list[str], requirements: list[str], files: str, options: list[str]
+) -> None:
+    """Runs those that `files` matches, in a new environment with these operators."""
+    python, torch, _ = MATRIX["torch2.11-cu13"]
+    tests = [path for path in ROOT.glob(f"packages/{files}") if path.match("test_integration_*")]
+    with Outside(session, python) as outside:
+        wheels = outside.build("--wheel", "core", *names, cuda="off")
+        outside.install(*wheels, *requirements, f"torch=={torch}", *INTEGRATION_TEST_TOOLS)
+        outside.run("pytest", *map(str, sorted(tests)), *options)
 
 
 class Outside:

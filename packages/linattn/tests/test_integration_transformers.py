@@ -28,6 +28,9 @@ from .hybrid_models import (
 )
 
 
+STATIC_CACHE = {"cache_implementation": "static", "disable_compile": True}
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
 @each_family
 def test_outputs_and_gradients(family, use_cache):
@@ -75,7 +78,7 @@ def test_a_layer_returns_the_training_bits_at_every_decoded_token(device, family
         {},
         {"num_beams": 3},
         {"prefill_chunk_size": 4},
-        *[{"cache_implementation": "static", "disable_compile": True}] * (VERSION >= (5, 10)),
+        *([STATIC_CACHE] if VERSION >= (5, 13) else []),  # until then hybrids had none
     ],
     ids=str,
 )
