@@ -1,11 +1,34 @@
 """What the frameworks' functions have in common."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samebits.core.patching import PatchError
 from samebits.logprob import TokenStats, token_stats
+
+
+def caller_variables(package: str) -> dict[str, Any] | None:
+    """The variables of the function that called a replaced one, if it is one of `package`'s.
+
+    A framework hands its fused head a weight, and only this tells whose model that is. Its forwards
+    can't be replaced instead: classes and closures hold them from before a patch.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("samebits.", "torch.")):
+            return dict(frame.f_locals) if module.startswith(package) else None
+        frame = frame.f_back
+    return None
+
+
+def model_of(caller: dict[str, Any]) -> Any:
+    if "self" not in caller:  # torch.compile drops the variables that a function has done with
+        raise PatchError("can't tell whose head this is: don't compile the model's fused forward")
+    return caller["self"]
 
 
 def in_compute_dtype(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

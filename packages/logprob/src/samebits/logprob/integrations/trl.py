@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.patching import Patch, function_site, install
+from samebits.core.patching import Patch, PatchError, function_site, install
 from samebits.logprob import (
     linear_logprob,
     linear_token_stats,
@@ -13,7 +13,13 @@ from samebits.logprob import (
     selected_logprob,
     token_stats,
 )
-from samebits.logprob.integrations._shared import in_compute_dtype, row_stats
+from samebits.logprob.integrations._model_head import Head, UnfusableError, fused_head
+from samebits.logprob.integrations._shared import (
+    caller_variables,
+    in_compute_dtype,
+    model_of,
+    row_stats,
+)
 
 __all__ = ["patch"]
 
@@ -51,6 +57,9 @@ def _head(
     score_ids: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The targets' log-probs, each of `_OUTPUTS` that is asked for, and those of `score_ids`."""
+    if (caller := caller_variables("trl.trainer.utils")) is not None:
+        head = _models_head(model_of(caller), hidden, logit_scale, final_logit_softcapping)
+        hidden, logit_scale, final_logit_softcapping = head
     hidden, weight = in_compute_dtype(hidden, weight)
     bias = None if bias is None else bias.clone()  # as for the weight under ZeRO-3
     options: dict[str, Any] = {
@@ -75,6 +84,20 @@ def _head(
         found |= _metrics(hidden, weight, targets, **options)
     asked = (found[name] if name in outputs else None for name in _OUTPUTS)
     return logprobs[:, 0], *asked, None if score_ids is None else logprobs[:, 1:]
+
+
+def _models_head(model: Any, hidden: Tensor, logit_scale: float, softcap: float | None) -> Head:
+    """TRL takes the scale and the cap from the config keys of the families that it knows.
+
+    Those stand where the model's forward does nothing of the kind.
+    """
+    try:
+        head = fused_head(model, hidden[None])
+    except UnfusableError as error:
+        raise PatchError(f"TRL's fused head can't score {type(model).__name__}: {error}") from error
+    if head[1:] == (1.0, None) and head.hidden[0].is_set_to(hidden):
+        return Head(hidden, logit_scale, softcap)
+    return head._replace(hidden=head.hidden[0])
 
 
 @torch.no_grad()

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.core.arguments import check_choice
 from samebits.core.patching import Patch, function_site, install
-from samebits.logprob import linear_token_stats, selected_logprob
-from samebits.logprob.integrations._shared import in_compute_dtype, row_stats
+from samebits.logprob import selected_logprob
+from samebits.logprob.integrations._shared import row_stats
+from samebits.logprob.integrations._verl_heads import flat_head, head, shard_options
 
 __all__ = ["patch"]
 
@@ -30,12 +30,12 @@ def patch() -> Patch:
         function_site(_FUNCTIONAL, "entropy_from_logits_with_chunking", _chunked_entropy),
         function_site(_FUNCTIONAL, "calculate_sum_pi_squared_from_logits", _squares),
         function_site(
-            "verl.utils.experimental.torch_functional", "FusedLinearForPPO.forward", _head
+            "verl.utils.experimental.torch_functional", "FusedLinearForPPO.forward", head
         ),
         function_site(
             "verl.utils.kernel.linear_cross_entropy",
             "linear_cross_entropy",
-            _flat_head,
+            flat_head,
             declared_by="LinearCrossEntropy.forward",
         ),
     ]
@@ -72,15 +72,9 @@ def _squares(logits: Tensor) -> Tensor:
     return row_stats(logits).sum_p_squared
 
 
-def _shard(width: int, group: Any) -> dict[str, Any]:
-    """Megatron's shards are equally wide, so no rank has to ask."""
-    if group is None or group.size() == 1:
-        return {}
-    return {"group": group, "vocab_offset": group.rank() * width}
-
-
 def _megatron_shard(logits: Tensor) -> dict[str, Any]:
-    return _shard(logits.shape[-1], sys.modules[_PARALLEL].mpu.get_tensor_model_parallel_group())
+    group = sys.modules[_PARALLEL].mpu.get_tensor_model_parallel_group()
+    return shard_options(logits.shape[-1], group)
 
 
 def _shard_logprob(logits: Tensor, labels: Tensor) -> Tensor:
@@ -97,31 +91,3 @@ def _shard_chunked_entropy(vocab_parallel_logits: Tensor, chunk_size: int = 2048
 
 def _shard_squares(vocab_parallel_logits: Tensor) -> Tensor:
     return row_stats(vocab_parallel_logits, **_megatron_shard(vocab_parallel_logits)).sum_p_squared
-
-
-def _head(
-    hidden_states: Tensor, vocab_weights: Tensor, input_ids: Tensor, temperature: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    hidden, weight = in_compute_dtype(hidden_states, vocab_weights)
-    stats = linear_token_stats(hidden, weight, input_ids, temperature=temperature)
-    return stats.logprob, stats.entropy
-
-
-def _flat_head(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    temperature: float = 1.0,
-    reduction: str = "none",
-    dist_process_group: Any = None,
-) -> tuple[Tensor, Tensor]:
-    reduction = reduction.lower()
-    check_choice("reduction", reduction, ("none", "sum", "mean"))
-    hidden, weight = in_compute_dtype(hidden.reshape(-1, hidden.shape[-1]), weight)
-    shard = _shard(weight.shape[0], dist_process_group)
-    if shard and hidden.requires_grad:
-        # Every rank gets the whole gradient here, and Megatron goes on to add the ranks' up.
-        hidden.register_hook(lambda gradient: gradient / dist_process_group.size())
-    stats = linear_token_stats(hidden, weight, labels.flatten(), temperature=temperature, **shard)
-    logprob = stats.logprob if reduction == "none" else getattr(stats.logprob, reduction)()
-    return logprob, stats.entropy
