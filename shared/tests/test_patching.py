@@ -253,6 +253,25 @@ def test_a_patch_outlasts_the_kernels_library(kernel_first):
     assert vars(model[0]).keys() - vars(Layer()).keys() == {"forward", "_kernel_repo"}
 
 
+def test_a_patch_outlasts_a_kernel_that_kernelize_loads():
+    import kernels
+
+    class Kernel(nn.Module):
+        def forward(self, x):
+            return -x
+
+    class Repository:
+        def load(self):
+            return Kernel
+
+    patched, control = Kernelized(), Kernelized()
+    with patch(patched), kernels.use_kernel_mapping({"Layer": {"mps": Repository()}}):
+        for layer in (patched, control):
+            kernels.kernelize(layer, mode=kernels.Mode.INFERENCE, device="mps")
+        assert (patched(ONE), control(ONE)) == (10, -1)
+    assert patched(ONE) == -1
+
+
 @pytest.fixture
 def python_module(monkeypatch):
     def make(name, source):

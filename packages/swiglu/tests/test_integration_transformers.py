@@ -84,7 +84,7 @@ WHOLE_MODELS = {
         | INDEXER
         | DENSE_THEN_SPARSE
         | {"kv_lora_rank": 16, "v_head_dim": 16, "qk_nope_head_dim": 16, "head_dim": 0}
-        | {"linear_head_dim": 16, "linear_num_heads": 2, "swiglu_limit": 0.5},
+        | {"layer_types": ["deepseek_sparse_attention"] * 2, "swiglu_limit": 0.5},
         GRID_TOWER | {"projection_intermediate_size": 24, "swiglu_limit": 0.5},
     ),
     "step3p7": (

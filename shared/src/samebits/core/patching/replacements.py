@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
@@ -132,7 +133,10 @@ class Method(Replacement):
 
     def outlast_kernelize(self) -> None:
         present = vars(self.owner).get(self.attribute)
-        if present is not self and _is_the_frameworks(self.owner, self.attribute, present):
+        if present is not self and (
+            _is_the_frameworks(self.owner, self.attribute, present)
+            or (isinstance(present, MethodType) and _is_kernelizing())
+        ):
             self.place()
 
 
@@ -146,6 +150,12 @@ def _is_the_frameworks(owner: object, attribute: str, present: object) -> bool:
         is_kernel = attribute == "forward" and _HUB_KERNEL in vars(owner)
         return is_kernel or present == MethodType(getattr(type(owner), attribute), owner)
     return present is None or isinstance(present, Replacement)
+
+
+def _is_kernelizing() -> bool:
+    """Older versions of the `kernels` library leave no note on a module, so ask who is calling."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("kernels.") for name in callers)
 
 
 def _slot(owner: object, attribute: str) -> str:
