@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits.core.patching import Stub, computes, isolated, stand_in
+from samebits.swiglu import oracle
 
 _ROWS, _HIDDEN, _INNER = (2, 32), 24, 40  # of the probe
 _DEFAULTS = {"alpha": 1.0, "up_offset": 0.0, "limit": None}
@@ -60,30 +61,15 @@ def _has_weights(module: nn.Module) -> bool:
     return hasattr(module, "in_features") or any(True for _ in module.parameters())
 
 
-def _formula(
-    gate: Tensor,
-    up: Tensor,
-    alpha: float = 1.0,
-    up_offset: float = 0.0,
-    limit: float | None = None,
-    limit_after_silu: bool = False,
-) -> Tensor:
-    if limit is not None:
-        gate, up = gate if limit_after_silu else gate.clamp(max=limit), up.clamp(-limit, limit)
-    activated = gate * torch.sigmoid(gate * alpha)
-    return (activated.clamp(max=limit) if limit_after_silu else activated) * (up + up_offset)
-
-
-def _gate(_: nn.Module, gate_up: Tensor, interleaved: bool = False, **options: Any) -> Tensor:
-    gate, up = (gate_up[..., ::2], gate_up[..., 1::2]) if interleaved else gate_up.chunk(2, -1)
-    return _formula(gate, up, **options)
+def _gate(_: nn.Module, gate_up: Tensor, **options: Any) -> Tensor:
+    return oracle.packed_swiglu(gate_up, **options)
 
 
 def _mlp(mlp: nn.Module, x: Tensor, projections: tuple[str, ...], **options: Any) -> Tensor:
     *first, down = (getattr(mlp, name) for name in projections)
     if len(first) == 1:
-        return down(_gate(mlp, first[0](x), **options))
-    return down(_formula(first[0](x), first[1](x), **options))
+        return down(oracle.packed_swiglu(first[0](x), **options))
+    return down(oracle.swiglu(first[0](x), first[1](x), **options))
 
 
 def _pair(gate: float, up: float, interleaved: bool = False) -> Tensor:
