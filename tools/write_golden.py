@@ -42,4 +42,4 @@ if __name__ == "__main__":
     parser.add_argument("operator")
     parser.add_argument("--backend", choices=BACKENDS, default="reference")
     arguments = parser.parse_args()
-    write_golden(*installed_suites([arguments.operator]), arguments.backend)
+    write_golden(installed_suites([arguments.operator])[0], arguments.backend)

@@ -33,7 +33,6 @@ def fast_path(function: Callable[P, R]) -> Callable[P, R]:
     `_signature() -> (key, tensors)`. The key stands for those tensors' layouts too.
     """
 
-    @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if library.tracing() or _needs_full_path():
             return function(*args, **kwargs)
@@ -62,7 +61,7 @@ def fast_path(function: Callable[P, R]) -> Callable[P, R]:
 
     # torch.compile counts compilations by code object, so each function needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return wraps(function)(call)
 
 
 def forget() -> None:

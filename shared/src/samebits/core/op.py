@@ -7,7 +7,7 @@ backend fills them, so backends know nothing of autograd and tracers get the rea
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar, get_type_hints
+from typing import Any, Concatenate, Generic, Literal, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Step(Generic[Call, Out]):
     """
 
     name: str
-    allocate: Callable[..., Out]
+    allocate: Callable[Concatenate[Call, ...], Out]
     # Checks that read tensors' values go here, where they also run in a compiled program.
     check_values: Callable[[Call], None] | None = None
     mutates: tuple[str, ...] = ()  # fields of the call that it writes; such a step has no Gradient

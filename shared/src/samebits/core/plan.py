@@ -13,7 +13,7 @@ from samebits.core.layout import span_bytes
 from samebits.core.recording import Recorder
 
 # As Inductor's code allocates: on the current GPU, in half the time of `torch.empty`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class NotRepeatable(Exception):
@@ -28,10 +28,9 @@ class Plan:
 
     def __init__(self, recorder: Recorder, result: Any) -> None:
         self.steps, inputs = recorder.steps, recorder.sources[: recorder.input_count]
-        ran_on = {(choice.backend, choice.device.index) for _, choice in self.steps}
-        backend, self.device = ran_on.pop() if len(ran_on) == 1 else (None, None)
-        if backend != "cuda" or not recorder.repeatable:
+        if {choice.backend for _, choice in self.steps} != {"cuda"} or not recorder.repeatable:
             raise NotRepeatable
+        self.device = self.steps[0][1].device.index
         tensors = _Numbering(recorder)
         self.launches = [
             relauncher([tensors.locate(pointer) for pointer in pointers])

@@ -79,7 +79,8 @@ def _projection() -> Inputs:
 def _case(name: str, run: Callable[..., Any], inputs: Callable[[], Inputs]) -> Case:
     example = inputs()
     tensors = [key for key, value in example.items() if isinstance(value, Tensor)]
-    unfused = {linear_logprob: selected_logprob, linear_token_stats: token_stats}.get(run)
+    twins: dict[Any, Any] = {linear_logprob: selected_logprob, linear_token_stats: token_stats}
+    unfused = twins.get(run)
     return Case(
         name,
         run,
