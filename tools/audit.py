@@ -3,7 +3,7 @@
 It fails on register spills, floating-point atomics, a known fault of ptxas, and approximate
 instructions in a portable operator. CUDA kernels are read from the built extension, so the real
 flags count. Triton kernels are compiled for sm_90 as the operator's cases and benchmarks launch
-them.
+them. The cases also call each extension, which fails on a misnamed argument.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import torch
 from samebits.core.assembly import cuobjdump, sums_of_unwritten_registers
 from samebits.core.availability import has_backend, why_no_extension
 from samebits.core.suite import Benchmark, Suite, installed_suites, tensors_of
-from samebits.core.testing.offline import compiling_only
+from samebits.core.testing.offline import binding_only, compiling_only
 from samebits.core.triton import Kernel
 
 FLOAT_ATOMIC = re.compile(r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*")
@@ -66,7 +66,19 @@ def audit_cuda(suite: Suite) -> list[Audited]:
     if why := why_no_extension(package):
         return [Audited(f"{package}._C", 0, [why])]
     binary = Path(str(importlib.import_module(f"{package}._C").__file__))
-    return audit_binary(binary, cuobjdump("-ptx", binary), suite.portable)
+    return audit_binary(binary, cuobjdump("-ptx", binary), suite.portable) + audit_binding(suite)
+
+
+def audit_binding(suite: Suite) -> list[Audited]:
+    """An operator in a subpackage also calls its parent's extension."""
+    packages = {suite.operator.package, ".".join(suite.operator.package.split(".")[:2])}
+    try:
+        with binding_only(*(importlib.import_module(f"{name}._C") for name in packages)):
+            for case in suite.cases:
+                case.evaluate(case.inputs_on(torch.device("cpu")))
+    except TypeError as error:
+        return [Audited("the binding", 0, [str(error)])]
+    return []
 
 
 def audit_triton(suite: Suite) -> Iterator[Audited]:
