@@ -38,6 +38,7 @@ nav:
   - Development:
       - docs/architecture.md
       - docs/numerics.md
+      - docs/hopper.md
       - docs/linattn-kernels.md
       - docs/adding-an-operator.md
       - docs/releasing.md

@@ -6,6 +6,7 @@ signature is recorded. If it only allocated and launched, later ones do just tha
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -106,15 +107,16 @@ def _describe(
             parts += kind, value  # True equals 1
         elif isinstance(value, float):
             parts += kind, value or str(value)  # -0.0 equals 0.0
-        elif isinstance(value, tuple):
-            parts += kind, len(value)
-            if not _describe(value, parts, tensors, addresses):
-                return False
         elif hasattr(kind, "_signature"):
             key, held = value._signature()
             parts += kind, key
             tensors += held
             addresses += map(Tensor.data_ptr, held)
+        elif isinstance(value, tuple) or is_dataclass(kind):
+            fields = value if isinstance(value, tuple) else vars(value).values()
+            parts += kind, len(fields)
+            if not _describe(fields, parts, tensors, addresses):
+                return False
         else:
             return False
     return True
