@@ -140,6 +140,20 @@ def test_the_methods_touch_only_the_slots_in_range(chosen, run, monkeypatch):
     check("copy", index, others, writes=[(others[at], held_in(slot)) for at, slot in kept])
 
 
+def test_a_compiled_call_takes_parameters_and_its_backward_raises(run):
+    inputs, cache = filled(run)
+    twin, rates = copy.deepcopy(cache), torch.nn.Parameter(torch.zeros(1, device=run.device))
+
+    def step(cache):
+        return gdn(**inputs, A_log=rates, use_gate_in_kernel=True, cache=cache).output
+
+    output = compiled(step, run.device)(cache)
+    assert_same_bits(output, step(twin))
+    with pytest.raises(RuntimeError, match="cached_gdn has no gradient"):
+        output.sum().backward()
+    assert_same_bits(contents(cache), contents(twin))
+
+
 def rearrange(cache, first, second):
     cache.copy(first, second)
     cache.load(first, cache.read(second) * 2)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from samebits.core import library, outputs, recording, settings
 from samebits.core.dispatch import Choice, Operator
+from samebits.core.no_gradient import refusing_backward
 from samebits.core.settings import TraceRecord, requested_backend
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -136,6 +137,14 @@ class Op(Generic[Call, Out]):
     def _through_library(self, call: Call, named: str | None) -> Out:
         if library.in_forward_mode():  # torch.func would take the tangent for zero
             raise NotImplementedError(f"samebits' {self.name} has no forward-mode gradient (jvp)")
+        if self.step.mutates and torch.is_grad_enabled() and torch.compiler.is_compiling():
+            inputs = [x for x in call if isinstance(x, Tensor) and x.requires_grad]
+            if inputs:
+                with torch.no_grad():
+                    results = self._through_library(call, named)
+                return self.out_type(
+                    *[x if x is None else refusing_backward(self.name, x, inputs) for x in results]
+                )
         out = self._registered(*call, named)
         return self.out_type(*out) if isinstance(out, tuple) else self.out_type(out)
 
