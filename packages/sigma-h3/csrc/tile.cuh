@@ -72,7 +72,10 @@ class InputFragment {
   }
 
   __device__ __forceinline__ void to_floats(Fragment& values) const {
-    unpack_all(dtype_, words_, values);
+    // Tests for float32 first, as `load` does. Testing it last is about 1.5% slower.
+    if (dtype_ == Dtype::kFloat32) return unpack_all<float>(words_, values);
+    if (dtype_ == Dtype::kBFloat16) return unpack_all<__nv_bfloat16>(words_, values);
+    unpack_all<__half>(words_, values);
   }
 
  private:
