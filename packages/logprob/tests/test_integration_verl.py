@@ -157,9 +157,9 @@ def on_one_of_two_ranks(rank, store):
         stats = linear_token_stats(*x, labels.flatten(), temperature=0.8)
         return stats.logprob + stats.entropy
 
-    whole, of_hidden, of_weight = with_gradient(unsharded, hidden, weight)
+    whole, grad_hidden, grad_weight = with_gradient(unsharded, hidden, weight)
     assert_same_bits(got[0], whole)
-    torch.testing.assert_close(got[1:], (of_hidden, of_weight[mine]))
+    torch.testing.assert_close(got[1:], (grad_hidden, grad_weight[mine]))
 
     sys.modules["use_samebits"].handle.undo()
     with trace() as records:

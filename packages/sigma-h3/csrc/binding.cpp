@@ -8,7 +8,7 @@ SAMEBITS_FIELDS(Points, count, step, a, b);
 SAMEBITS_FIELDS(Schedule, sigmas, timesteps, length, tile_counts);
 SAMEBITS_FIELDS(Batch, samples, size, dense);
 SAMEBITS_FIELDS(Steps, sigmas, count, indices, is_int64, per_sample, index);
-SAMEBITS_FIELDS(Timesteps, values, per_sample, of_sample, of_noise);
+SAMEBITS_FIELDS(Timesteps, values, per_sample, sample_weight, noise_weight);
 SAMEBITS_FIELDS(Rule, form, sample_dtype, steps, timesteps);
 SAMEBITS_FIELDS(Sde, kind, noise_level, steps);
 SAMEBITS_FIELDS(Output, data, dtype);

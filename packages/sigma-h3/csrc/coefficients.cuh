@@ -40,7 +40,7 @@ __device__ __forceinline__ Weights step_weights(Form form, const Rule& rule, int
   const Dtype dtype = rule.sample_dtype;
   if (form == Form::kScaleNoise) {
     const Timesteps& timesteps = rule.timesteps;
-    if (timesteps.values == nullptr) return {0.0f, timesteps.of_sample, timesteps.of_noise};
+    if (timesteps.values == nullptr) return {0.0f, timesteps.sample_weight, timesteps.noise_weight};
     const float given = timesteps.values[timesteps.per_sample ? sample : 0];
     const float t = given >= kMinTimestep && given <= 1.0f ? rounded(dtype, given) : CUDART_NAN_F;
     return {0.0f, t, rounded(dtype, 1.0f - t)};

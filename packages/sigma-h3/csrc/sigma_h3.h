@@ -39,7 +39,7 @@ struct Steps {
 struct Timesteps {
   const float* values;  // replaces the two below
   bool per_sample;
-  float of_sample, of_noise;
+  float sample_weight, noise_weight;
 };
 
 struct Rule {

@@ -65,8 +65,13 @@ def plan_backward(call: ModulateGrad, out: Gradients) -> Plan:
         per_token, folded = grads._replace(weight=None), _NO_TABLES._replace(weight=grads.weight)
     upstream = call.grad_gate_copy
     by_token, by_group = (upstream, None) if call.indexed else (None, upstream)
-    of_y = call.grad_y is not None
-    has_terms = (of_y, of_y, call.branch is not None or by_token is not None, of_y)
+    has_grad_y = call.grad_y is not None
+    has_terms = (
+        has_grad_y,
+        has_grad_y,
+        call.branch is not None or by_token is not None,
+        has_grad_y,
+    )
     summed = tuple(has and grad is not None for has, grad in zip(has_terms, folded, strict=True))
     return Plan(
         layout, tables, per_token, folded, summed, tiling_of(call, layout), by_token, by_group

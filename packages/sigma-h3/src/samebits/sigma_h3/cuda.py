@@ -145,8 +145,8 @@ def _rule(call: Update | UpdateGrad) -> Fields:
         "timesteps": {
             "values": call.timesteps,
             "per_sample": is_per_sample(call.timesteps),
-            "of_sample": call.timestep,
-            "of_noise": 1 - call.timestep,
+            "sample_weight": call.timestep,
+            "noise_weight": 1 - call.timestep,
         },
     }
 

@@ -67,14 +67,14 @@ def _benchmark(kind: str, rows: int, width: int = 12288) -> Benchmark:
         run = swiglu if kind == "separate" else partial(swiglu, rounding="eager")
         eager, names = oracle.swiglu, ("gate", "up")
         peers = {"Liger": Peer(_liger, overwrites_inputs=True), "FLA": Peer(_fla)}
-    of_result, of_inputs = 2 * rows * width, 2 * rows * input_width * len(names)
+    result_bytes, input_bytes = 2 * rows * width, 2 * rows * input_width * len(names)
     return Benchmark(
         f"{kind} {rows}x{width} bfloat16",
         run,
         partial(_inputs, names, rows, input_width),
         eager,
-        Traffic(of_inputs, of_result),
-        Traffic(of_inputs + of_result, of_inputs),
+        Traffic(input_bytes, result_bytes),
+        Traffic(input_bytes + result_bytes, input_bytes),
         differentiable=names,
         peers=peers,
         small=rows <= 8,

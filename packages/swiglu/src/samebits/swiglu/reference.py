@@ -18,9 +18,9 @@ Call = Activate | ActivateGrad
 
 def activate(call: Activate, out: Activation) -> None:
     for rows, gate, up in _batches(call):
-        result = _of_gate(call, gate)[0].value
+        result = _gate_factor(call, gate)[0].value
         if up is not None:
-            result = result * _of_up(call, up).value
+            result = result * _up_factor(call, up).value
         out.result.view(-1, result.shape[1])[rows] = result
 
 
@@ -28,22 +28,22 @@ def activate_backward(call: ActivateGrad, out: Grads) -> None:
     upstreams = call.upstream.contiguous()
     for rows, gate, up in _batches(call):
         upstream = upstreams.view(-1, gate.shape[1])[rows].float()
-        of_gate, sigmoid = _of_gate(call, gate)
+        gate_factor, sigmoid = _gate_factor(call, gate)
         slope = sigmoid.slope()
         gate_target, up_target = _columns(call, *out)
         if up is None:
             grad_gate = upstream * slope
         else:
-            of_up = _of_up(call, up)
+            up_factor = _up_factor(call, up)
             # Where the first product overflows, the other order is finite if the exact value is.
-            product = _rounded(call, upstream * of_up.value)
+            product = _rounded(call, upstream * up_factor.value)
             grad_gate = torch.where(
-                product.isinf(), upstream * slope * of_up.value, product * slope
+                product.isinf(), upstream * slope * up_factor.value, product * slope
             )
             if up_target is not None:
-                up_target[rows] = torch.where(of_up.clamped, 0.0, upstream * of_gate.value)
+                up_target[rows] = torch.where(up_factor.clamped, 0.0, upstream * gate_factor.value)
         if gate_target is not None:
-            gate_target[rows] = torch.where(of_gate.clamped, 0.0, grad_gate)
+            gate_target[rows] = torch.where(gate_factor.clamped, 0.0, grad_gate)
 
 
 class _Sigmoid:
@@ -85,7 +85,7 @@ class _Factor(NamedTuple):
     clamped: Tensor
 
 
-def _of_gate(call: Call, gate: Tensor) -> tuple[_Factor, _Sigmoid]:
+def _gate_factor(call: Call, gate: Tensor) -> tuple[_Factor, _Sigmoid]:
     limit = _limit(call)
     gate_limit, silu_limit = (math.inf, limit) if call.limit_after_silu else (limit, math.inf)
     alpha = f32(call.alpha)
@@ -98,7 +98,7 @@ def _of_gate(call: Call, gate: Tensor) -> tuple[_Factor, _Sigmoid]:
     return _Factor(value.clamp(max=silu_limit), (gate > gate_limit) | (value > silu_limit)), sigmoid
 
 
-def _of_up(call: Call, up: Tensor) -> _Factor:
+def _up_factor(call: Call, up: Tensor) -> _Factor:
     limit, offset = _limit(call), f32(call.up_offset)
     value = up.clamp(-limit, limit)
     return _Factor(_rounded(call, value + offset) if offset else value, up.abs() > limit)

@@ -16,11 +16,11 @@ def attend_backward(call: AttendGrad, out: InputGrads) -> None:
     upstream = sequences.by_position(widened(call, call.grad_output))
     state = first_state(call, sequences)
     starts = recurrence.run(state, CHUNK)[2]
-    of_state = torch.zeros_like(state)
+    grad_state = torch.zeros_like(state)
     if call.grad_final_state is not None:
-        of_state.copy_(call.grad_final_state[sequences.order])
-    of_query, of_key, of_eraser, of_gate = (torch.empty_like(x.k) for _ in range(4))
-    of_value = torch.empty_like(x.v)
+        grad_state.copy_(call.grad_final_state[sequences.order])
+    grad_query, grad_key, grad_eraser, grad_gate = (torch.empty_like(x.k) for _ in range(4))
+    grad_value = torch.empty_like(x.v)
 
     for start in reversed(range(0, sequences.longest, CHUNK)):
         state, steps = starts[start // CHUNK], []
@@ -28,29 +28,29 @@ def attend_backward(call: AttendGrad, out: InputGrads) -> None:
             decayed, update, state = recurrence.step(at, state)
             steps.append((sequences.rows(at), decayed, update[..., None], state))
         for rows, decayed, update, state in reversed(steps):
-            of_output = upstream[rows, :, :, None]
-            of_query[rows] = _over_values(state * of_output)
-            of_written = of_state[: len(state)] + of_output * recurrence.query[rows, :, None]
-            of_key[rows] = _over_values(of_written * update)
-            of_value[rows] = tree_sum(of_written * x.k[rows, :, None])
-            of_update = of_value[rows, :, :, None]
-            of_eraser[rows] = -_over_values(decayed * of_update)
-            of_decayed = of_written - of_update * recurrence.eraser[rows, :, None]
-            of_gate[rows] = _over_values(of_decayed * decayed)
-            of_state[: len(state)] = of_decayed * recurrence.decay[rows, :, None]
+            grad_output = upstream[rows, :, :, None]
+            grad_query[rows] = _over_values(state * grad_output)
+            grad_written = grad_state[: len(state)] + grad_output * recurrence.query[rows, :, None]
+            grad_key[rows] = _over_values(grad_written * update)
+            grad_value[rows] = tree_sum(grad_written * x.k[rows, :, None])
+            grad_update = grad_value[rows, :, :, None]
+            grad_eraser[rows] = -_over_values(decayed * grad_update)
+            grad_decayed = grad_written - grad_update * recurrence.eraser[rows, :, None]
+            grad_gate[rows] = _over_values(grad_decayed * decayed)
+            grad_state[: len(state)] = grad_decayed * recurrence.decay[rows, :, None]
 
     grads = Features(
-        q=of_query * call.scale,
-        k=of_key + of_eraser * x.b,
-        v=of_value * x.w,
-        g=_narrowed(of_gate, x.g),
-        b=_narrowed(of_eraser * x.k, x.b),
-        w=_narrowed(of_value * x.v, x.w),
+        q=grad_query * call.scale,
+        k=grad_key + grad_eraser * x.b,
+        v=grad_value * x.w,
+        g=_narrowed(grad_gate, x.g),
+        b=_narrowed(grad_eraser * x.k, x.b),
+        w=_narrowed(grad_value * x.v, x.w),
     )
     found = input_gradients(call, Features._make(map(sequences.by_sequence, grads)))
     for name in Features._fields:  # whatever padding holds, its gradient is 0
         found[name] = sequences.by_sequence(sequences.by_position(found[name]))
-    found["initial_state"] = sequences.unsorted(of_state)
+    found["initial_state"] = sequences.unsorted(grad_state)
     for name, grad in out._asdict().items():
         if grad is not None:
             grad.copy_(found[name].reshape(grad.shape))

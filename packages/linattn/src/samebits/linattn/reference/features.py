@@ -58,14 +58,14 @@ def input_gradients(call: Call, grads: Features) -> dict[str, Tensor]:
         rate, a = _gate_terms(call)
         if call.gate == "softplus":
             found["g"] = grads.g * -rate * _sigmoid(a)
-            of_rate = _product(grads.g, -rate * _softplus(a))
+            grad_rate = _product(grads.g, -rate * _softplus(a))
         else:
             found["g"] = grads.g * call.lower_bound * rate * _sigmoid_slope(rate * a)
-            of_rate = _product(found["g"], a)
+            grad_rate = _product(found["g"], a)
         # Padding may hold anything.
-        found["g"], of_rate = (x.where(grads.g != 0, 0) for x in (found["g"], of_rate))
+        found["g"], grad_rate = (x.where(grads.g != 0, 0) for x in (found["g"], grad_rate))
         found["dt_bias"] = _over_tokens(found["g"])
-        found["A_log"] = tree_sum(_over_tokens(of_rate))
+        found["A_log"] = tree_sum(_over_tokens(grad_rate))
     return found
 
 

@@ -219,7 +219,7 @@ def _project_gradients(backward: Backward[Project, Logits]) -> dict[str, Tensor 
 def _head_gradients(backward: Backward[Head, Scores]) -> dict[str, Tensor | None]:
     call, span = backward.call, shard_span(calls.as_score(backward.call))
     assert backward.out.state is not None
-    of_logprob, of_entropy, of_logsumexp, of_squares = (
+    grad_logprob, grad_entropy, grad_logsumexp, grad_squares = (
         None if grad is None else (grad * call.logit_scale).contiguous()
         for grad in backward.grads[:4]
     )
@@ -232,10 +232,10 @@ def _head_gradients(backward: Backward[Head, Scores]) -> dict[str, Tensor | None
             None if call.allowed is None else call.allowed - span.start,
             local_targets(call.targets, call.ignore_index, span.start),
             backward.out.state,
-            of_logprob,
-            of_entropy,
-            of_logsumexp,
-            of_squares,
+            grad_logprob,
+            grad_entropy,
+            grad_logsumexp,
+            grad_squares,
             call.softcap,
             span.width,
             *_needs(backward),

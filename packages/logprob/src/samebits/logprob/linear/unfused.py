@@ -70,7 +70,7 @@ class Unfused:
         forbidden = None if call.allowed is None else _forbidden(call.allowed - start, count)
         if forbidden is not None:
             logits[:, :count].masked_fill_(forbidden, -math.inf)
-        of_chunk = ScoreGrad(
+        chunk_call = ScoreGrad(
             logits,
             local_targets(call.targets, LOCAL_IGNORE_INDEX, start),
             call.state,
@@ -83,7 +83,7 @@ class Unfused:
             LOCAL_IGNORE_INDEX,
             overwrite=False,
         )
-        self.logprob.score_backward(of_chunk, LogitsGrad(chunk.grad))
+        self.logprob.score_backward(chunk_call, LogitsGrad(chunk.grad))
         if forbidden is not None:  # a forbidden target's logit isn't the product's
             chunk.grad[:, :count].masked_fill_(forbidden, 0.0)
 

@@ -26,10 +26,10 @@ def score_dtensor(
     cuts = [at for at, each in enumerate(placements) if getattr(each, "dim", None) in last]
     if any(type(placements[at]) is not Shard for at in cuts):
         raise ValueError(f"logits' vocabulary must be whole or placed as Shard, got {placements}")
-    of_rows = [Replicate() if at in cuts else each for at, each in enumerate(placements)]
+    row_placements = [Replicate() if at in cuts else each for at, each in enumerate(placements)]
 
     def local_rows(name: str, values: Tensor | None) -> Tensor | None:
-        return None if values is None else _local(name, values, mesh, of_rows).contiguous()
+        return None if values is None else _local(name, values, mesh, row_placements).contiguous()
 
     local = call._replace(
         logits=_local("logits", logits, mesh, placements),
@@ -46,7 +46,7 @@ def score_dtensor(
 
     def placed(values: Tensor, shape: torch.Size) -> Tensor:
         stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(values, mesh, of_rows, shape=shape, stride=stride)
+        return DTensor.from_local(values, mesh, row_placements, shape=shape, stride=stride)
 
     entropy, logsumexp, sum_p_squared = (
         None if values is None else placed(values, logits.shape[:-1]) for values in scores[1:4]

@@ -27,10 +27,10 @@ class Weights(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """The next sample is normal, with mean `of_sample * sample + of_velocity * velocity`."""
+    """The next sample is normal. Its mean is the weighted sum of the sample and the velocity."""
 
-    of_sample: Tensor
-    of_velocity: Tensor
+    sample_weight: Tensor
+    velocity_weight: Tensor
     std: Tensor
 
 
@@ -77,7 +77,9 @@ def gaussian_of(call: Transition | TransitionGrad) -> Gaussian:
     level = f32(call.noise_level)
     k = divide(f32(level * level), denominator)
     variance = k * sigma * h
-    of_sample, of_velocity = 1 - 0.5 * k * h, h * (1 + 0.5 * k * clean)
-    finite = of_sample.abs() + of_velocity.abs() + variance < math.inf
+    sample_weight, velocity_weight = 1 - 0.5 * k * h, h * (1 + 0.5 * k * clean)
+    finite = sample_weight.abs() + velocity_weight.abs() + variance < math.inf
     valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
-    return Gaussian(*(x.where(valid, math.nan) for x in (of_sample, of_velocity, sqrt(variance))))
+    return Gaussian(
+        *(x.where(valid, math.nan) for x in (sample_weight, velocity_weight, sqrt(variance)))
+    )

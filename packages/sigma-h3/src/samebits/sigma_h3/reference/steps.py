@@ -48,8 +48,8 @@ def transition(call: Transition, out: Scored) -> None:
     if call.sample.numel() == 0:
         return
     gaussian = gaussian_of(call)
-    of_sample, of_velocity, std = _lined_up(gaussian, call.sample)
-    out.mean.copy_(of_sample * call.sample.float() + of_velocity * call.velocity.float())
+    sample_weight, velocity_weight, std = _lined_up(gaussian, call.sample)
+    out.mean.copy_(sample_weight * call.sample.float() + velocity_weight * call.velocity.float())
     scored = call.next_sample
     if call.noise is not None and out.drawn is not None:
         scored = out.drawn.copy_(out.mean + std * call.noise.float())
