@@ -27,7 +27,6 @@ from .hybrid_models import (
     tokens_and_mask,
 )
 
-
 STATIC_CACHE = {"cache_implementation": "static", "disable_compile": True}
 
 
