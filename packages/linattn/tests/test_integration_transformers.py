@@ -236,6 +236,29 @@ def test_compiled_training_and_decode():
             assert_same_bits(compiled(token, caches[0]), layer(token, caches[1]))
 
 
+@since(5, 17)
+def test_kimis_gate_is_known_by_what_it_computes():
+    model = tiny("kimi_linear")
+    gate = linear_layer(model).forget_gate
+
+    class Rewritten(type(gate)):
+        floor = -torch.inf
+
+        def forward(self, x):
+            a = self.f_b_proj(self.f_a_proj(x)) + self.dt_bias
+            rates = torch.nn.functional.softplus(a).unflatten(-1, (-1, self.head_dim))
+            return (-self.A_log.exp() * rates).clamp(min=self.floor)
+
+    gate.__class__ = Rewritten
+    run = partial(logits, model, tokens_and_mask(6)[0])
+    assert assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4) == {"kda"}
+    with gate.register_forward_hook(lambda *call: 30 * call[-1]):  # then the gate itself is called
+        assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4)
+    gate.floor = -20.0
+    with pytest.raises(PatchError, match="forget_gate has an unknown layout"):
+        patch(model)
+
+
 def test_refusals_change_nothing():
     model = tiny()
     with pytest.raises(PatchError, match="found no delta-rule layer"):

@@ -22,6 +22,7 @@ from samebits.core.patching import (
     unwrapped,
 )
 from samebits.linattn.integrations._convolution import convolve, convolve_packed
+from samebits.linattn.integrations._forget_gate import forget_gate_terms, is_softplus_gate
 from samebits.linattn.integrations._packing import find_packing
 from samebits.linattn.integrations._parents import KEYWORD, MaskAndPacking, parent_sites
 from samebits.linattn.integrations._sequences import Tokens, state_cache_layer
@@ -146,17 +147,12 @@ def _olmo_hybrid(layer: Any, x: Tensor, call: _Call) -> Tensor:
     return layer.o_proj(_gated(layer.o_norm, output, layer.g_proj(x)))
 
 
-def _forget_gate_terms(gate: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What Kimi's gate is made from. FSDP frees the parameters themselves after this call."""
-    return gate.f_b_proj(gate.f_a_proj(x)), gate.A_log.clone(), gate.dt_bias.clone()
-
-
 def _kimi_linear(layer: Any, x: Tensor, call: _Call) -> Tensor:
     dim, options = layer.head_dim, {}
     if has_user_hooks(layer.forget_gate):
         g = layer.forget_gate(x)
     else:
-        a, A_log, dt_bias = call_through(layer.forget_gate, _forget_gate_terms, x)
+        a, A_log, dt_bias = call_through(layer.forget_gate, forget_gate_terms, x)
         g, options = a.unflatten(-1, (-1, dim)), _fused_gate(A_log, dt_bias)
     gates = g, layer.b_proj(x)
     output = _attend(layer, call, "kda", _joined_qkv(layer, x), gates, (dim, dim), **options)
@@ -179,7 +175,6 @@ _VERSIONS = {
     _kimi_linear: "a805bd58fb6e 1ac4f439893d 6f3a4edde4cd f234e161587a 689fcc61de34",
 }
 _FAMILIES = {each: family for family, digests in _VERSIONS.items() for each in digests.split()}
-_FORGET_GATES = ("5e96be2002fd",)
 _LAYER_NAME = re.compile("DeltaNet|DeltaAttention")
 
 
@@ -190,6 +185,7 @@ def _family(name: str, cls: Any) -> Callable[[Any, Tensor, _Call], Tensor]:
 
 
 def _sites(model: nn.Module) -> Iterator[Site]:
+    module: Any
     for prefix, module in modules_of(model):
         name, cls = f"{prefix}forward", type(module)
         if not any(_LAYER_NAME.search(base.__name__) for base in cls.__mro__):
@@ -197,7 +193,11 @@ def _sites(model: nn.Module) -> Iterator[Site]:
         family = _family(name, cls)
         if family is _kimi_linear:
             for gate in unwrapped(module.forget_gate):
-                known_digest(f"{prefix}forget_gate.forward", type(gate), "forward", _FORGET_GATES)
+                if not is_softplus_gate(gate, module.num_heads, module.head_dim):
+                    raise PatchError(
+                        f"{prefix}forget_gate has an unknown layout: it doesn't compute "
+                        "-exp(A_log) * softplus(f_b_proj(f_a_proj(x)) + dt_bias)"
+                    )
             yield from child_sites(f"{prefix}forget_gate.", module.forget_gate)
         if any(conv1d.bias is not None for conv1d in unwrapped(module.conv1d)):
             # Padding would write to the state.
