@@ -76,6 +76,9 @@ class StateCacheLayer(LinearAttentionLayer):  # type: ignore[misc]
     `_pending`, and are run again with the next ones, which changes no bit.
     """
 
+    recurrent_states: Any
+    is_recurrent_states_initialized: Any
+
     def __init__(self, layer: LinearAttentionLayer) -> None:
         if type(layer) is not LinearAttentionLayer:
             raise TypeError(
