@@ -24,7 +24,15 @@ MATRIX = {
 }
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
 # What the integration tests import besides their framework.
-INTEGRATION_TEST_TOOLS = (*TEST_TOOLS, "accelerate", "megatron-core", "peft")
+INTEGRATION_TEST_TOOLS = (
+    *TEST_TOOLS,
+    "accelerate",
+    "megatron-core",
+    "peft",
+    "transformers[kernels]",
+)
+# Tested models that the oldest transformers doesn't have.
+LATER_MODELS = "deepseek_v4 or glm5_next or step3p7"
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 ROOT = Path(__file__).parent
@@ -159,6 +167,7 @@ def installs(session: nox.Session) -> None:
 def lower_bounds(session: nox.Session) -> None:
     """Each extra's integration tests, on the oldest framework that the extra allows."""
     names, more = split_arguments(session, OPERATORS)
+    more = ["-k", f"not ({LATER_MODELS})", *more]
     for name in names:
         project = tomllib.loads((OPERATORS[name] / "pyproject.toml").read_text())["project"]
         for extra, requirements in project["optional-dependencies"].items():
