@@ -178,6 +178,20 @@ def test_compiled(patched):
         assert_close(logits(compiled, TOKENS, **marks), expected["output"])
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_whole_graph_takes_positions_that_pack_nothing(patched, exported):
+    model, _ = patched
+    plain = {"position_ids": torch.arange(TOKENS.shape[1])[None], "use_cache": False}
+    torch.compiler.reset()
+    if exported:
+        whole = torch.export.export(model, (TOKENS,), plain).module()
+    else:
+        whole = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(whole(TOKENS, **plain).logits, model(TOKENS, **plain).logits)
+    with pytest.raises(RuntimeError, match="position_ids marks packed samples"):
+        whole(TOKENS, **plain | {"position_ids": POSITIONS})
+
+
 MASK = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 1, 1, 0]])
 COUNTED = MASK.cumsum(1) - 1
 # A text token, an image of 2 x 3, and a text token.

@@ -30,6 +30,13 @@ def find_packing(shape: tuple[int, int], mask: Tensor | None, marks: Mapping[str
     if name in _MARKS[:2] and mask is None and torch.compiler.is_compiling():
         # Unread offsets keep the graph whole. The rule turns malformed ones into NaN.
         return Packing(shape[1], pad(marks[name], (0, 1), value=shape[0] * shape[1]))
+    if torch.compiler.is_compiling() and _graph_must_stay_whole():
+        torch._assert_async(
+            ~_starts(name, marks[name], _real(shape, mask, marks[name].device)).any(),
+            f"{name} marks packed samples, which a whole graph can't read: pass cu_seq_lens_q "
+            "and no attention_mask, or compile without fullgraph",
+        )
+        return Packing(shape[1])
     return Packing(shape[1], _read_offsets(shape, mask, name, marks[name]))
 
 
@@ -43,29 +50,47 @@ def sample_of_each_token(offsets: Tensor, tokens: int) -> Tensor:
 def _read_offsets(
     shape: tuple[int, int], mask: Tensor | None, name: str, mark: Tensor
 ) -> Tensor | None:
-    check_tensor(name, mark, INDICES if name in _MARKS[:2] else (mark.dtype,))
-    real = torch.ones(shape, dtype=torch.bool, device=mark.device)
-    if mask is not None:
-        real = mask.to(mark.device) != 0
-    if name == "position_ids":
-        starts = _restarts(_per_token(name, mark, shape), real)
-    else:
-        samples = _per_token(
-            name, mark if name == "seq_idx" else _seq_idx(name, mark, shape), shape
-        )
-        starts = samples[0] != _previous(samples[0], real)
-    later = real & (real.cumsum(1) > 1)  # real tokens, but for each row's first
-    starts = starts & later
+    real = _real(shape, mask, mark.device)
+    starts = _starts(name, mark, real)
     if not starts.any():
         return None
 
     edges = pad(real[:, 1:] != real[:, :-1], (1, 0), value=True)
-    if mask is not None and (edges & later & ~starts).any():
+    if mask is not None and (edges & _after_the_first(real) & ~starts).any():
         raise ValueError(
             f"attention_mask has padding inside a sample that {name} packs with others: "
             "remove that padding before packing"
         )
     return pad((starts | edges).flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+
+
+@torch.compiler.assume_constant_result
+def _graph_must_stay_whole() -> bool:
+    """Under `fullgraph=True` or torch.export. PyTorch has no public way to ask for the first."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph
+
+
+def _real(shape: tuple[int, int], mask: Tensor | None, device: torch.device) -> Tensor:
+    """`[B, T]`, false for padding."""
+    return (
+        torch.ones(shape, dtype=torch.bool, device=device) if mask is None else mask.to(device) != 0
+    )
+
+
+def _after_the_first(real: Tensor) -> Tensor:
+    return real & (real.cumsum(1) > 1)
+
+
+def _starts(name: str, mark: Tensor, real: Tensor) -> Tensor:
+    """`[B, T]`, true where a sample starts that isn't its row's first."""
+    check_tensor(name, mark, INDICES if name in _MARKS[:2] else (mark.dtype,))
+    shape = real.shape[0], real.shape[1]
+    if name == "position_ids":
+        return _restarts(_per_token(name, mark, shape), real) & _after_the_first(real)
+    samples = _per_token(name, mark if name == "seq_idx" else _seq_idx(name, mark, shape), shape)[0]
+    return (samples != _previous(samples, real)) & _after_the_first(real)
 
 
 def _restarts(positions: Tensor, real: Tensor) -> Tensor:
@@ -97,7 +122,12 @@ def _seq_idx(name: str, offsets: Tensor, shape: tuple[int, int]) -> Tensor:
     """Tokens past the last offset are one more sample."""
     if offsets.ndim != 1 or len(offsets) < 2:
         raise ValueError(f"{name} must be [N + 1], with N at least 1, got {list(offsets.shape)}")
-    (rows, length), listed = shape, offsets.tolist()
+    if not torch.compiler.is_compiling():
+        _check_offsets(name, offsets.tolist(), *shape)
+    return sample_of_each_token(pad(offsets, (0, 1)), shape[0] * shape[1]).view(shape)
+
+
+def _check_offsets(name: str, listed: list[int], rows: int, length: int) -> None:
     if fault := offsets_fault(listed, rows * length):
         raise ValueError(f"{name} must {fault}")
     if not set(range(0, rows * length, length)) <= set(listed) - {listed[-1]}:
@@ -105,4 +135,3 @@ def _seq_idx(name: str, offsets: Tensor, shape: tuple[int, int]) -> Tensor:
             f"{name} must index the flattened batch, with a sample starting at each of its {rows} "
             f"rows of {length} tokens; got {listed}"
         )
-    return sample_of_each_token(pad(offsets, (0, 1)), rows * length).view(shape)
