@@ -97,7 +97,8 @@ def lint(session: nox.Session) -> None:
     """ruff on all code, clang-format on the C++, and mypy on the source."""
     session.run(sys.executable, "-m", "ruff", "check")
     session.run(sys.executable, "-m", "ruff", "format", "--check")
-    native = [*ROOT.glob("packages/*/csrc/**/*.*"), *ROOT.glob("shared/include/samebits/*")]
+    patterns = ("packages/*/csrc/**/*.*", "shared/include/samebits/**/*.*", "shared/tests/*.cu")
+    native = [path for pattern in patterns for path in ROOT.glob(pattern)]
     session.run("clang-format", "--dry-run", "--Werror", *map(str, native), log=False)
     sources = [str(path / "src") for path in PACKAGES.values() if (path / "src").is_dir()]
     scripts = ["noxfile.py", *map(str, ROOT.glob("tools/*.py"))]

@@ -72,7 +72,7 @@ def binding_only(*extensions: ModuleType) -> Iterator[None]:
                 stub = partial(without_gpu, function)
                 stack.enter_context(mock.patch.object(extension, name, stub))
         stack.enter_context(
-            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True)
+            mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0, create=True)
         )
         stack.enter_context(_on_cpu_tensors("cuda"))
         yield
@@ -89,6 +89,6 @@ def _on_cpu_tensors(backend: str) -> Iterator[None]:
     with (
         mock.patch.object(Operator, "choose", choose),
         mock.patch.object(Step, "check_values", property(lambda _: None)),  # would read garbage
-        mock.patch.object(fast_path, "_needs_full_path", lambda: True),
+        mock.patch.object(fast_path, "_needs_full_path", return_value=True),
     ):
         yield
