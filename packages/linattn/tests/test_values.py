@@ -120,6 +120,26 @@ def test_repeated_and_correlated_keys(rule, spread, kernels, run):
     run.assert_close(results, exact, 2**-5)
 
 
+def one_key(rule, tokens, gate):
+    """The key's squared norm lies about halfway between two bfloat16 values, the worst place."""
+    inputs = sample(rule, (1, tokens), dims=(128, 128), states=True)
+    inputs["k"][:] = 0
+    inputs["k"][..., :65] = torch.tensor([0.125] * 64 + [0.06])
+    inputs["k"] *= normal((128,), 5).sign()
+    inputs["g"].fill_(gate)
+    del inputs["initial_state"]  # it would drown the error
+    return inputs | {n: torch.ones_like(inputs[n]) for n in ("beta", "b", "w") if n in inputs}
+
+
+@pytest.mark.parametrize(("tokens", "gate"), [(130, -3e-5), (128, 0.0), (100, -3e-4)])
+def test_one_repeated_key_with_gates_near_zero(rule, tokens, gate, kernels, run):
+    """The inverse's rounding errors all have one sign, and nothing decays them."""
+    inputs = one_key(rule, tokens, gate)
+    wide = {n: x.double() if torch.is_tensor(x) else x for n, x in inputs.items()}
+    results = {n: x.cpu() for n, x in zip("os", run.forward(rule, inputs), strict=False)}
+    run.assert_close(results, dict(zip("os", recurrence(**wide), strict=True)), 2**-5)
+
+
 def test_correlated_keys_over_8192_tokens(backend, run):
     inputs = correlated("gdn", 8192, 0.3)
     output, state, _ = run.forward("gdn", inputs)

@@ -3,7 +3,7 @@
 from samebits.core.arguments import check_choice
 from samebits.core.dispatch import Operator
 
-LINATTN = Operator("linattn", contract=1)
+LINATTN = Operator("linattn", contract=2)
 
 RULES = ("gdn", "kda", "gdn2")
 CHUNK = 64

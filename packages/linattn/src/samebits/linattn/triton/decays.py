@@ -16,6 +16,7 @@ GATE_FLOOR = tl.constexpr(contract.GATE_FLOOR)
 _FIXED_POINT = tl.constexpr(2.0**40)
 _FROM_FIXED_POINT = tl.constexpr(numerics.LOG2E / 2.0**40)
 _HALF_SCALE = tl.constexpr(256.0)  # the floor still fits float16, and small gates stay normal
+_HALF_MAX = tl.constexpr(65504.0)
 _FROM_HALF_SCALE = tl.constexpr(numerics.LOG2E / 256.0)
 
 
@@ -47,7 +48,8 @@ def head_pair_decays(through: tl.tensor) -> tl.tensor:
 @triton.jit
 def channel_gates(g: tl.tensor) -> tl.tensor:
     """One gate a channel, as an operand of the functions below."""
-    return (_floored(g) * _HALF_SCALE).to(tl.float16)
+    # NaN and +inf would reach earlier rows. The exponential of the largest finite value is inf.
+    return tl.minimum(_floored(g) * _HALF_SCALE, _HALF_MAX).to(tl.float16)
 
 
 def new_spans(g: Tensor) -> Tensor | None:

@@ -16,7 +16,9 @@ from samebits.core.triton import Kernel
 from samebits.linattn import contract
 from samebits.linattn.triton import decays
 from samebits.linattn.triton.features import Features
+from samebits.linattn.triton.inverse import invert
 from samebits.linattn.triton.levels import LEVELS, level_pairs
+from samebits.linattn.triton.overflow import causal_dot
 from samebits.linattn.triton.plan import Plan, load_chunk
 from samebits.linattn.triton.tiles import (
     CHUNK,
@@ -29,6 +31,8 @@ from samebits.linattn.triton.tiles import (
     store_block,
     view,
 )
+
+_THREE_PROGRAMS_AN_SM = 168  # registers
 
 
 class Prepared(NamedTuple):
@@ -99,6 +103,7 @@ def prepare(
             CHANNEL_GATES=channel_gates,
             CHANNEL_FACTORS=x.b.ndim == 4,
             num_stages=1,
+            maxnreg=None if channel_gates else _THREE_PROGRAMS_AN_SM,
         )
     return prepared
 
@@ -143,45 +148,43 @@ def _prepare(
     dtype: tl.constexpr = keys.dtype.element_ty
     row = tl.arange(0, CHUNK)
 
+    # Loaded first, so that their latency passes with that of q and k.
+    if not CHANNEL_GATES:
+        scalar_gates = load_scalars(g, held_g, chunk, head)
+    if not CHANNEL_FACTORS:
+        beta = load_scalars(b, held_b, chunk, head)[:, None]
+
     # What each row reads, and what it erases, of each earlier row's update.
     reads, erases = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    for start in range(0, K, COLUMNS):
+    for start in tl.range(0, K, COLUMNS, disable_licm=CHANNEL_GATES or held_k is not None):
         channel = start + tl.arange(0, COLUMNS)
         raw_query = load_rows(q, None, chunk, key_head, channel, K)
         raw_key = load_rows(k, held_k, chunk, key_head, channel, K)
         if CHANNEL_GATES:
+            gates = decays.channel_gates(load_rows(g, held_g, chunk, head, channel, K))
             diagonal = row[:, None] == row[None, :]
             reads = tl.where(diagonal, tl.dot(raw_query, tl.trans(raw_key), reads), reads)
-            gate = load_rows(g, held_g, chunk, head, channel, K)
-            reads = _add_channel_pairs(reads, raw_query.to(tl.float32), raw_key, gate, spans)
+            erase_gate = load_rows(b, held_b, chunk, head, channel, K) if CHANNEL_FACTORS else None
+            reads = _add_channel_pairs(reads, raw_query, raw_key, erase_gate, gates, spans)
         else:
             reads = tl.dot(raw_query, tl.trans(raw_key), reads)
             erases = tl.dot(raw_key, tl.trans(raw_key), erases)
-    if not CHANNEL_GATES:
-        scalar_gates = load_scalars(g, held_g, chunk, head)
+    if CHANNEL_GATES:
+        erases = tl.trans(reads) if CHANNEL_FACTORS else tl.trans(reads) * beta
+    else:
         log_through, log_after, log_total = decays.head_exponents(scalar_gates)
         pairs = decays.head_pair_decays(log_through)
-        reads, erases = reads * pairs, erases * pairs
+        reads, erases = reads * pairs, erases * pairs * beta
         tl.store(queries + block * CHUNK + row, tl.exp2(log_through) * scale)
     reads = tl.where(row[:, None] >= row[None, :], reads * scale, 0.0)
     store_block(scores, block, row, row, reads, CHUNK, CHUNK)
-    if CHANNEL_GATES:  # a second pass, since registers don't hold both matrices
-        for start in range(0, K, COLUMNS):
-            channel = start + tl.arange(0, COLUMNS)
-            raw_key = load_rows(k, held_k, chunk, key_head, channel, K)
-            later = raw_key.to(tl.float32)
-            if CHANNEL_FACTORS:
-                later *= load_rows(b, held_b, chunk, head, channel, K).to(tl.float32)
-            gate = load_rows(g, held_g, chunk, head, channel, K)
-            erases = _add_channel_pairs(erases, later, raw_key, gate, spans)
-    if not CHANNEL_FACTORS:
-        erases *= load_scalars(b, held_b, chunk, head)[:, None]
-    inverse = _inverse(tl.where(row[:, None] > row[None, :], erases, 0.0), dtype)
+    inverse = invert(tl.where(row[:, None] > row[None, :], erases, 0.0), chunk.count, dtype)
     if with_inverse != 0:
         store_block(inverses, block, row, row, inverse, CHUNK, CHUNK)
+    twice_inverse = (2 * inverse).to(dtype)
 
     # With held rows and channel factors, the addresses that are hoisted out of this loop spill.
-    for start in tl.range(0, K, COLUMNS, disable_licm=CHANNEL_FACTORS and held_k is not None):
+    for start in tl.range(0, K, COLUMNS, disable_licm=held_k is not None):
         column = start + tl.arange(0, COLUMNS)
         if CHANNEL_GATES:
             gates = decays.channel_gates(load_rows(g, held_g, chunk, head, column, K))
@@ -196,49 +199,43 @@ def _prepare(
         key = load_rows(k, held_k, chunk, key_head, column, K).to(tl.float32)
         store_block(keys, block, row, column, key * after, CHUNK, K)
         factor = load_factors(b, held_b, chunk, head, column, K, CHANNEL_FACTORS)
-        eraser = (key * (through * -factor)).to(dtype)
-        store_block(erasers, block, row, column, tl.dot(inverse, eraser), CHUNK, K)
+        half_eraser = key * (through * (-0.5 * factor))
+        store_block(erasers, block, row, column, causal_dot(twice_inverse, half_eraser), CHUNK, K)
 
     if with_updates != 0:
         for start in range(0, V, COLUMNS):
             column_v = start + tl.arange(0, COLUMNS)
             value = load_rows(v, held_v, chunk, head, column_v, V).to(tl.float32)
-            value *= load_factors(w, held_w, chunk, head, column_v, V, CHANNEL_FACTORS)
-            store_block(updates, block, row, column_v, tl.dot(inverse, value.to(dtype)), CHUNK, V)
+            half_value = value * (
+                0.5 * load_factors(w, held_w, chunk, head, column_v, V, CHANNEL_FACTORS)
+            )
+            store_block(
+                updates, block, row, column_v, causal_dot(twice_inverse, half_value), CHUNK, V
+            )
 
 
 @triton.jit
 def _add_channel_pairs(
-    total: tl.tensor, x: tl.tensor, key: tl.tensor, gate: tl.tensor, spans: tl.tensor
+    total: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    erase_gate: tl.tensor,
+    gates: tl.tensor,
+    spans: tl.tensor,
 ) -> tl.tensor:
-    """Adds some channels' share of `x_t . key_j`, decayed from j to t, for j < t."""
-    gates = decays.channel_gates(gate)
-    for level in range(LEVELS):
-        decay = decays.level_decays(spans, gates, level)
-        later, earlier = (x * decay).to(key.dtype), (key.to(tl.float32) * decay).to(key.dtype)
-        total = tl.where(level_pairs(level), tl.dot(later, tl.trans(earlier), total), total)
+    """Adds these channels' share of both matrices, with one product a level: for j < t,
+    `q_t . k_j` goes to [t, j], and `(b k)_t . k_j` to [j, t]. Both are decayed from j to t."""
+    row = tl.arange(0, CHUNK)[:, None]
+    for level in tl.range(LEVELS, disable_licm=erase_gate is not None):
+        decay, later = decays.level_decays(spans, gates, level), (row >> level & 1) != 0
+        if erase_gate is not None:
+            # XOR with zero. Otherwise ptxas keeps q in float32 outside the loop, and spills.
+            bits = query.to(tl.int16, bitcast=True) ^ tl.cast(level >> 3, tl.int16)
+            query = bits.to(key.dtype, bitcast=True)
+        right = key.to(tl.float32) * decay
+        left = tl.where(later, query.to(tl.float32) * decay, right).to(key.dtype)
+        if erase_gate is not None:
+            right = tl.where(later, right * erase_gate.to(tl.float32), right)
+        right = right.to(key.dtype)
+        total = tl.where(level_pairs(level), tl.dot(left, tl.trans(right), total), total)
     return total
-
-
-@triton.jit
-def _inverse(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Of I + lower, by merging diagonal blocks: [[X, 0], [L, Y]] gives -Y^-1 L X^-1.
-
-    Every value is an entry of the result, or nearly, so nothing grows on repeated keys. float16
-    has the precision of TF32 at twice its speed.
-    """
-    row = tl.arange(0, CHUNK)
-    inverse = tl.where(level_pairs(0), -lower, 0.0)
-    inverse = tl.where(row[:, None] == row[None, :], 1.0, inverse)
-    negated = (-lower).to(tl.float16)
-    for level in range(1, LEVELS):
-        blocks = inverse.to(tl.float16)
-        corner = tl.where(level_pairs(level), tl.dot(blocks, negated), 0.0)
-        inverse = tl.dot(corner.to(tl.float16), blocks, inverse)
-    if dtype == tl.float16:
-        # The merges' roundings would show in this type, so one Newton step removes them.
-        rounded, lost = inverse.to(dtype), (-lower - negated.to(tl.float32)).to(dtype)
-        residual = tl.where(row[:, None] == row[None, :], 1.0, 0.0) - rounded.to(tl.float32)
-        residual = tl.dot(lost, rounded, tl.dot(negated, rounded, residual))
-        inverse = tl.dot(rounded, residual.to(dtype), rounded.to(tl.float32))
-    return inverse.to(dtype)

@@ -5,7 +5,7 @@ the one in `prepare`, with the state on the left.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,7 @@ from torch import Tensor
 from samebits.core.layout import VECTOR_BYTES
 from samebits.core.triton import Kernel
 from samebits.linattn.contract import CHUNK as CHUNK_SIZE
+from samebits.linattn.triton.overflow import drop_overflow, is_finite
 from samebits.linattn.triton.plan import Plan, chunk_of, filler, load_sequence
 from samebits.linattn.triton.prepare import Prepared
 from samebits.linattn.triton.tiles import (
@@ -29,6 +30,29 @@ from samebits.linattn.triton.tiles import (
 )
 
 _PIPELINE_BYTES = 220 * 1024
+
+
+class _Program(NamedTuple):
+    """The part of a call that one program of the forward scan computes."""
+
+    sequence: Any
+    heads: Any
+    head: Any
+    key_head: Any
+    value: Any  # the channels of its state's rows
+    key: Any  # and of their columns
+
+
+class _Operands(NamedTuple):
+    """The fields of `Prepared`, inside a kernel."""
+
+    queries: Any
+    query_factors: Any
+    erasers: Any
+    keys: Any
+    scores: Any
+    decays: Any
+    updates: Any
 
 
 def scan(
@@ -177,13 +201,13 @@ def _scan(
     """Grid: sequences x value heads x value tiles. A program goes through the chunks in order."""
     number, head, value = _place(heads, V, BV)
     sequence = load_sequence(sequences, number)
-    dtype: tl.constexpr = keys.dtype.element_ty
-    row, key = tl.arange(0, CHUNK), tl.arange(0, BK)
+    key = tl.arange(0, BK)
+    has_first = (with_first != 0) & (sequence.slot >= 0)
     state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
-    if (with_first != 0) & (sequence.slot >= 0):
-        state = load_block(
-            first + sequence.slot * first_stride, head.to(tl.int64), value, key, V, K
-        )
+    if has_first:
+        state = load_block(first + sequence.slot * first_stride, head, value, key, V, K)
+    operands = _Operands(queries, query_factors, erasers, keys, scores, decays, updates)
+    program = _Program(sequence, heads, head, head // group, value, key)
 
     # Float32 states are stored between runs of chunks, when registers are free.
     run = every if checkpoints is not None else tl.maximum(sequence.chunks, 1)
@@ -196,36 +220,95 @@ def _scan(
             store_block(checkpoints, place, value, key, state, V, K)
         end = begin + tl.minimum(run, sequence.chunks - begin)
         for step in tl.range(begin, end, num_stages=STAGES):
-            block = (sequence.first_chunk + step) * heads + head
-            rounded = state.to(dtype)
-            update = tl.trans(load_block(updates, block, row, value, CHUNK, V)).to(tl.float32)
-            eraser = load_block(erasers, block, row, key, CHUNK, K)
-            update = tl.dot(rounded, tl.trans(eraser), update).to(dtype)
-            state *= tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
-            state = tl.dot(update, load_block(keys, block, row, key, CHUNK, K), state)
-            if saved_states is not None:
-                store_block(saved_states, block, value, key, rounded, V, K)
-                store_block(saved_updates, block, row, value, tl.trans(update), CHUNK, V)
-            if output is not None:
-                chunk = chunk_of(sequence, step)
-                if query_factors is None:
-                    read = tl.dot(rounded, tl.trans(load_block(queries, block, row, key, CHUNK, K)))
-                else:
-                    query = load_rows(queries, None, chunk, head // group, key, K)
-                    factor = tl.load(query_factors + block * CHUNK + row)[None, :]
-                    read = tl.dot(rounded, tl.trans(query)) * factor
-                read = tl.dot(
-                    update, tl.trans(load_block(scores, block, row, row, CHUNK, CHUNK)), read
-                )
-                store_rows(output, chunk, head, value, tl.trans(read.to(dtype)), V)
-        if COMMIT:  # noqa: SIM102 (decided when compiling)
+            state = _step(
+                state, step, program, operands, output, saved_states, saved_updates, K, V, COMMIT
+            )
+        if COMMIT:
             if end == whole:
-                store_block(
-                    first + sequence.slot * first_stride, head.to(tl.int64), value, key, state, V, K
-                )
+                store_block(first + sequence.slot * first_stride, head, value, key, state, V, K)
 
     if with_last != 0:
         store_block(last, number * heads + head, value, key, state, V, K)
+    if output is not None and not COMMIT:
+        _redo_after_overflow(
+            state,
+            0,
+            sequence.chunks,
+            first + number * first_stride,
+            has_first,
+            program,
+            operands,
+            output,
+            K,
+            V,
+        )
+
+
+@triton.jit
+def _redo_after_overflow(
+    state: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    first: tl.tensor,
+    has_first: tl.tensor,
+    program: _Program,
+    operands: _Operands,
+    output: View,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """Writes these chunks' output again if an update overflowed, which spoils its whole chunk's.
+
+    The state stays non-finite from then on, so one test here spares the main loop any.
+    """
+    if not is_finite(tl.sum(state)):
+        tl.debug_barrier()
+        state = tl.zeros_like(state)
+        if has_first:
+            state = load_block(first, program.head, program.value, program.key, V, K)
+        for step in tl.range(begin, end, num_stages=1, disable_licm=True):
+            state = _step(state, step, program, operands, output, None, None, K, V, True)
+
+
+@triton.jit
+def _step(
+    state: tl.tensor,
+    step: tl.tensor,
+    program: _Program,
+    x: _Operands,
+    output: View,
+    saved_states: tl.tensor,
+    saved_updates: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    DROP_OVERFLOW: tl.constexpr,
+) -> tl.tensor:
+    """Writes one chunk's output, and returns the next state."""
+    dtype: tl.constexpr = x.keys.dtype.element_ty
+    row, key, value = tl.arange(0, CHUNK), program.key, program.value
+    block = (program.sequence.first_chunk + step) * program.heads + program.head
+    rounded = state.to(dtype)
+    update = tl.trans(load_block(x.updates, block, row, value, CHUNK, V)).to(tl.float32)
+    eraser = load_block(x.erasers, block, row, key, CHUNK, K)
+    update = tl.dot(rounded, tl.trans(eraser), update).to(dtype)
+    state *= tl.load(x.decays + block * K + key, mask=key < K, other=0.0)[None, :]
+    state = tl.dot(update, load_block(x.keys, block, row, key, CHUNK, K), state)
+    if saved_states is not None:
+        store_block(saved_states, block, value, key, rounded, V, K)
+        store_block(saved_updates, block, row, value, tl.trans(update), CHUNK, V)
+    if output is not None:
+        chunk = chunk_of(program.sequence, step)
+        if x.query_factors is None:
+            read = tl.dot(rounded, tl.trans(load_block(x.queries, block, row, key, CHUNK, K)))
+        else:
+            query = load_rows(x.queries, None, chunk, program.key_head, key, K)
+            factor = tl.load(x.query_factors + block * CHUNK + row)[None, :]
+            read = tl.dot(rounded, tl.trans(query)) * factor
+        if DROP_OVERFLOW:
+            update, read = drop_overflow(update, read)
+        read = tl.dot(update, tl.trans(load_block(x.scores, block, row, row, CHUNK, CHUNK)), read)
+        store_rows(output, chunk, program.head, value, tl.trans(read.to(dtype)), V)
+    return state
 
 
 @Kernel
