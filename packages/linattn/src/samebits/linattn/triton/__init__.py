@@ -1,7 +1,7 @@
 """The Triton backend: the recurrence in chunks of 64 tokens, on tensor cores.
 
-`plan` cuts sequences into chunks, `features` applies the fused options, `prepare` turns each chunk
-into matrices that don't depend on the rule, and `scan` carries the state through them.
+`plan` cuts sequences into chunks, `inputs` applies the fused norm and gates, `prepare` turns each
+chunk into matrices that don't depend on the rule, and `scan` carries the state through them.
 """
 
 import torch

@@ -1,5 +1,8 @@
-"""A chunk's decays. Each is the exponential of a sum of gates, so none can overflow, and the sums
-are taken in integers or on tensor cores, so no layout changes them."""
+"""The decays within a chunk.
+
+Each is the exponential of a sum of gates, never a quotient, so none can overflow. The sums are
+taken in integers or on tensor cores, so no register layout changes their bits.
+"""
 
 import torch
 import triton
@@ -26,65 +29,71 @@ def _floored(g: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def head_exponents(g: tl.tensor) -> tl.tuple:
-    """For one gate a head, in base 2: through each row, after each row, and in all."""
+def scalar_log_decays(g: tl.tensor) -> tl.tuple:
+    """For a scalar gate, log2 of the decay from the chunk's start through each row, from each row
+    to the chunk's end, and over the whole chunk."""
     g = _floored(g)
     fixed = (g * _FIXED_POINT).to(tl.int64)
-    through, total = tl.cumsum(fixed, 0), tl.sum(fixed, 0)
+    from_start, total = tl.cumsum(fixed, 0), tl.sum(fixed, 0)
     lost_nan = g * 0.0
     return (
-        through.to(tl.float32) * _FROM_FIXED_POINT + lost_nan,
-        (total - through).to(tl.float32) * _FROM_FIXED_POINT,
+        from_start.to(tl.float32) * _FROM_FIXED_POINT + lost_nan,
+        (total - from_start).to(tl.float32) * _FROM_FIXED_POINT,
         total.to(tl.float32) * _FROM_FIXED_POINT,
     )
 
 
 @triton.jit
-def head_pair_decays(through: tl.tensor) -> tl.tensor:
-    """`[t, j]`: from row j to row t. Above the diagonal it is to be masked by a select."""
-    return tl.exp2(through[:, None] - through[None, :])
+def scalar_pair_decays(from_start: tl.tensor) -> tl.tensor:
+    """`[t, j]` is the decay from row j to row t. Mask what is above the diagonal with a select."""
+    return tl.exp2(from_start[:, None] - from_start[None, :])
 
 
 @triton.jit
 def channel_gates(g: tl.tensor) -> tl.tensor:
-    """One gate a channel, as an operand of the functions below."""
+    """Channel gates as the float16 operand that the functions below take."""
     # NaN and +inf would reach earlier rows. The exponential of the largest finite value is inf.
     return tl.minimum(_floored(g) * _HALF_SCALE, _HALF_MAX).to(tl.float16)
 
 
-def new_spans(g: Tensor) -> Tensor | None:
-    """For one gate a channel: 0/1 matrices that pick the gates to add for each row.
+def new_span_masks(g: Tensor) -> Tensor | None:
+    """For channel gates: 0/1 matrices whose product with the gates gives each row's log decay.
 
-    Kernels load them in a fraction of the instructions that it takes to compute them.
+    Loading them takes far fewer instructions than computing them.
     """
     if g.ndim == 3:
         return None
-    spans = g.new_empty((LEVELS.value + 2, CHUNK.value, CHUNK.value), dtype=torch.float16)
-    _write_spans((len(spans),), spans=spans)
-    return spans
+    span_masks = g.new_empty((LEVELS.value + 2, CHUNK.value, CHUNK.value), dtype=torch.float16)
+    _write_span_masks((len(span_masks),), span_masks=span_masks)
+    return span_masks
 
 
 @Kernel
-def _write_spans(spans: tl.tensor) -> None:
-    """Matrix i covers the gates between each row and its anchor. At a level, that is the last row
-    of its block's first half. Then come the chunk's start and its end."""
+def _write_span_masks(span_masks: tl.tensor) -> None:
+    """Grid: one program a matrix. Row t selects the gates between t and an anchor row.
+
+    For each level, the anchor is the last row of the first half of t's block. The last two matrices
+    have the chunk's start and its end as anchors.
+    """
     which, row = tl.program_id(0), tl.arange(0, CHUNK)
     t, j = row[:, None], row[None, :]
     anchor = tl.where(which == LEVELS, -1, CHUNK - 1)
     anchor = tl.where(which < LEVELS, (t | ((2 << which) - 1)) - (1 << which), anchor)
-    store_block(spans, which, row, row, tl.where((j <= t) != (j <= anchor), 1.0, 0.0), CHUNK, CHUNK)
-
-
-@triton.jit
-def level_decays(spans: tl.tensor, gates: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """The anchor lies between the rows of a level's pair, so their decay is the product of two."""
-    row = tl.arange(0, CHUNK)
-    return tl.exp2(
-        tl.dot(load_block(spans, level, row, row, CHUNK, CHUNK), gates) * _FROM_HALF_SCALE
+    store_block(
+        span_masks, which, row, row, tl.where((j <= t) != (j <= anchor), 1.0, 0.0), CHUNK, CHUNK
     )
 
 
 @triton.jit
-def channel_decays(spans: tl.tensor, gates: tl.tensor) -> tl.tuple:
-    """Through each row, and after it."""
-    return level_decays(spans, gates, LEVELS), level_decays(spans, gates, LEVELS + 1)
+def level_decays(span_masks: tl.tensor, gates: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Each row's decay to or from its anchor. A pair's decay is the product of its two rows'."""
+    row = tl.arange(0, CHUNK)
+    return tl.exp2(
+        tl.dot(load_block(span_masks, level, row, row, CHUNK, CHUNK), gates) * _FROM_HALF_SCALE
+    )
+
+
+@triton.jit
+def channel_decays(span_masks: tl.tensor, gates: tl.tensor) -> tl.tuple:
+    """The decays from the chunk's start through each row, and from each row to its end."""
+    return level_decays(span_masks, gates, LEVELS), level_decays(span_masks, gates, LEVELS + 1)

@@ -1,17 +1,17 @@
-"""Forward. A cached call replays each open chunk as training would, and extends it."""
+"""The forward pass. A cached call recomputes each open chunk as training would, and extends it."""
 
 import triton
 import triton.language as tl
 
 from samebits.core.triton import Kernel
 from samebits.linattn.calls import Append, Appended, Attend, Attended
-from samebits.linattn.triton.features import Features, features_of
+from samebits.linattn.triton.inputs import Inputs, activated_inputs
 from samebits.linattn.triton.plan import (
     checkpoint_offsets,
     chunk_of,
     fill_padding,
     load_sequence,
-    plan_of,
+    make_plan,
 )
 from samebits.linattn.triton.prepare import prepare
 from samebits.linattn.triton.scan import scan
@@ -29,9 +29,9 @@ from samebits.linattn.triton.tiles import (
 
 
 def attend(call: Attend, out: Attended) -> None:
-    plan = plan_of(call, call.checkpoint_every)
+    plan = make_plan(call, call.checkpoint_every)
     scan(
-        prepare(features_of(call), plan, call.scale),
+        prepare(activated_inputs(call), plan, call.scale),
         plan,
         call.initial_state,
         output=out.output,
@@ -47,18 +47,18 @@ def attend(call: Attend, out: Attended) -> None:
 
 
 def append(call: Append, out: Appended) -> None:
-    plan, x = plan_of(call), features_of(call)
-    held_w = call.held_b if call.held_w is None else call.held_w
-    held = Features._make((None, call.held_k, call.held_v, call.held_g, call.held_b, held_w))
-    prepared = prepare(x, plan, call.scale, held=held)
+    plan, x = make_plan(call), activated_inputs(call)
+    cached_w = call.held_b if call.held_w is None else call.held_w
+    cached = Inputs._make((None, call.held_k, call.held_v, call.held_g, call.held_b, cached_w))
+    prepared = prepare(x, plan, call.scale, cached=cached)
     scan(prepared, plan, call.states, output=out.output, final=out.final_state, commit=True)
     fill_padding(plan, out.output)
     sequences, heads = len(plan.sequences) - 1, x.v.shape[2]
     if sequences and x.v.numel():
-        _hold_open_chunks(
+        _append_to_cache(
             (sequences * heads,),
             **{name: view(getattr(x, name)) for name in "kvgbw"},
-            **{f"held_{name}": pool_view(getattr(held, name)) for name in "kvgbw"},
+            **{f"cached_{name}": pool_view(getattr(cached, name)) for name in "kvgbw"},
             sequences=plan.sequences,
             lengths=call.lengths,
             length_stride=call.lengths.stride(0),
@@ -67,23 +67,23 @@ def append(call: Append, out: Appended) -> None:
             K=x.k.shape[3],
             V=x.v.shape[3],
             CHANNEL_GATES=x.g.ndim == 4,
-            CHANNEL_FACTORS=x.b.ndim == 4,
+            GDN2=x.b.ndim == 4,
             num_stages=1,
         )
 
 
 @Kernel
-def _hold_open_chunks(
+def _append_to_cache(
     k: View,
     v: View,
     g: View,
     b: View,
     w: View,
-    held_k: View,
-    held_v: View,
-    held_g: View,
-    held_b: View,
-    held_w: View,
+    cached_k: View,
+    cached_v: View,
+    cached_g: View,
+    cached_b: View,
+    cached_w: View,
     sequences: tl.tensor,
     lengths: tl.tensor,
     length_stride: tl.int64,
@@ -92,21 +92,22 @@ def _hold_open_chunks(
     K: tl.constexpr,
     V: tl.constexpr,
     CHANNEL_GATES: tl.constexpr,
-    CHANNEL_FACTORS: tl.constexpr,
+    GDN2: tl.constexpr,
 ) -> None:
-    """Grid: sequences x value heads. A program keeps the new rows past the last chunk boundary."""
+    """Grid: sequences x value heads. A program appends the new rows that lie past the last chunk
+    boundary to the cache. Head 0 advances the slot's length."""
     sequence, head = load_sequence(sequences, tl.program_id(0) // heads), tl.program_id(0) % heads
     if (sequence.slot < 0) | (sequence.length == 0):
         return
-    source = chunk_of(sequence, (sequence.held + sequence.length) // CHUNK)
-    target = Chunk(sequence.slot, 0, source.held, source.count, sequence.slot)
+    source = chunk_of(sequence, (sequence.cached + sequence.length) // CHUNK)
+    target = Chunk(sequence.slot, 0, source.cached, source.count, sequence.slot)
     if head % group == 0:
-        _copy(k, held_k, source, target, head // group, K, True)
-    _copy(v, held_v, source, target, head, V, True)
-    _copy(g, held_g, source, target, head, K, CHANNEL_GATES)
-    _copy(b, held_b, source, target, head, K, CHANNEL_FACTORS)
-    if CHANNEL_FACTORS:
-        _copy(w, held_w, source, target, head, V, True)
+        _copy(k, cached_k, source, target, head // group, K, True)
+    _copy(v, cached_v, source, target, head, V, True)
+    _copy(g, cached_g, source, target, head, K, CHANNEL_GATES)
+    _copy(b, cached_b, source, target, head, K, GDN2)
+    if GDN2:
+        _copy(w, cached_w, source, target, head, V, True)
     if head == 0:
         tl.atomic_add(lengths + sequence.slot * length_stride, sequence.length, sem="relaxed")
 
@@ -114,7 +115,7 @@ def _hold_open_chunks(
 @triton.jit
 def _copy(
     x: View,
-    held: View,
+    cached: View,
     source: Chunk,
     target: Chunk,
     head: tl.tensor,
@@ -125,7 +126,7 @@ def _copy(
         for start in range(0, WIDTH, 64):
             column = start + tl.arange(0, 64)
             store_rows(
-                held, target, head, column, load_rows(x, None, source, head, column, WIDTH), WIDTH
+                cached, target, head, column, load_rows(x, None, source, head, column, WIDTH), WIDTH
             )
     else:
-        store_scalars(held, target, head, 0, load_scalars(x, None, source, head))
+        store_scalars(cached, target, head, 0, load_scalars(x, None, source, head))

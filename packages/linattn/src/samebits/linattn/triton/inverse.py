@@ -16,7 +16,7 @@ def invert(lower: tl.tensor, rows: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     Each level merges pairs of diagonal blocks: the corner of [[X, 0], [L, Y]]^-1 is -Y^-1 L X^-1.
     Every value is an entry of the result, or nearly, so nothing grows on repeated keys. float16
     has the precision of TF32 at twice its speed. A row that overflows it gets a NaN, and no earlier
-    row changes.
+    row changes. Rows from `rows` on must be zero.
     """
     row = tl.arange(0, CHUNK)
     inverse = tl.where(level_pairs(0), -lower, 0.0)

@@ -1,6 +1,7 @@
-"""Sorts the pairs of a chunk's rows into levels, by the highest bit in which the two differ.
+"""Sorts the pairs of a chunk's rows into levels, by the highest bit in which their numbers differ.
 
-A pair at level i lies in the two halves of one block of `2 << i` rows.
+The rows of a pair at level i lie in the two halves of one block of `2 << i` rows. So one matrix
+product can serve a whole level, with both rows decayed to the middle of their block.
 """
 
 import triton
@@ -12,7 +13,8 @@ from samebits.linattn.triton.tiles import CHUNK
 
 LEVELS = tl.constexpr(contract.CHUNK.bit_length() - 1)
 _VECTOR, _FINE_LEVELS = tl.constexpr(8), tl.constexpr(3)
-# A matrix by levels. The fine levels share vectors, so each row ends with a masked one for each.
+# The row width of a matrix stored for `load_level`. Levels 0 to 2 share 16-byte vectors, so each
+# row ends with a masked copy of that vector for each of them.
 STORED_WIDTH = tl.constexpr(contract.CHUNK + _FINE_LEVELS.value * _VECTOR.value)
 
 
@@ -34,7 +36,7 @@ def store_levels(matrices: tl.tensor, block: tl.tensor, matrix: tl.tensor) -> No
 
 @triton.jit
 def load_level(matrices: tl.tensor, block: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """The matrix with zeros but for one level's pairs, in whole vectors and with no select."""
+    """The matrix with zeros outside one level's pairs, by a masked load and with no select."""
     t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     rows = aligned_start(matrices, block * (CHUNK * STORED_WIDTH), True) + t * STORED_WIDTH
     coarse = tl.minimum(level // _FINE_LEVELS, 1)

@@ -46,10 +46,10 @@ def causal_dot(twice_lower: tl.tensor, half_x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def drop_overflow(update: tl.tensor, output: tl.tensor) -> tl.tuple:
-    """For `[channels, CHUNK]` tiles. From each channel's first update that isn't finite, updates
-    become 0 and outputs NaN."""
+def drop_overflow(v_new: tl.tensor, output: tl.tensor) -> tl.tuple:
+    """For `[channels, CHUNK]` tiles. From each channel's first v_new that isn't finite, sets v_new
+    to 0 and the output to NaN."""
     token = tl.arange(0, CHUNK)[None, :]
-    wide = update.to(tl.float32)
+    wide = v_new.to(tl.float32)
     before = token < tl.min(tl.where(is_finite(wide), CHUNK, token), 1, keep_dims=True)
-    return tl.where(before, wide, 0.0).to(update.dtype), tl.where(before, output, nan())
+    return tl.where(before, wide, 0.0).to(v_new.dtype), tl.where(before, output, nan())

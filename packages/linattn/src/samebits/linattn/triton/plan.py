@@ -1,5 +1,7 @@
-"""Cuts a call's sequences into chunks, on the device. Only this reads `cu_seqlens` and `slots`,
-so only this has to distrust them."""
+"""Cuts a call's sequences into chunks, on the device.
+
+Only this module reads `cu_seqlens` and `slots`, so only it has to validate them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,14 +19,14 @@ from samebits.linattn.triton.tiles import CHUNK, Chunk
 _PADDING, _MALFORMED = tl.constexpr(contract.PADDING_SLOT), tl.constexpr(-2)
 _RECORD = tl.constexpr(8)  # int64 values in a row of either table
 _BLOCK = tl.constexpr(256)
-_FILLERS = tl.constexpr(32)
+_FILL_PROGRAMS = tl.constexpr(32)
 
 
 class Sequence(NamedTuple):
     batch: Any
     start: Any
     length: Any
-    held: Any  # rows of its open chunk in the cache
+    cached: Any  # rows of its open chunk in the cache
     slot: Any  # its own number without a cache; negative if there is nothing to compute
     first_chunk: Any
     chunks: Any
@@ -32,12 +34,12 @@ class Sequence(NamedTuple):
 
 
 class Plan(NamedTuple):
-    sequences: Tensor  # one more than the call has: the tokens past the last
+    sequences: Tensor  # one more than the call has, for the padding after the last
     chunks: Tensor  # as many as the shapes allow; those left over have no rows
     padded: bool  # whether some tokens may belong to no chunk
 
 
-def plan_of(call: Call, checkpoint_every: int = 0) -> Plan:
+def make_plan(call: Call, checkpoint_every: int = 0) -> Plan:
     count, (batch, tokens) = sequence_count(call), call.q.shape[:2]
     slots = lengths = None
     capacity, slots_in_cache, replay = most_chunks(call), count, False
@@ -79,7 +81,7 @@ def fill_padding(plan: Plan, tensor: Tensor) -> None:
     """Writes the tokens of a dense `[B, T, ...]` that no chunk covers."""
     if plan.padded and tensor.numel():
         _fill_padding(
-            (len(plan.sequences), _FILLERS.value),
+            (len(plan.sequences), _FILL_PROGRAMS.value),
             sequences=plan.sequences,
             tensor=tensor,
             tokens=tensor.shape[1],
@@ -105,21 +107,21 @@ def load_sequence(sequences: tl.tensor, number: tl.tensor) -> Sequence:
 @triton.jit
 def load_chunk(chunks: tl.tensor, number: tl.tensor) -> Chunk:
     record = chunks + number.to(tl.int64) * _RECORD
-    held, count = tl.load(record + 2).to(tl.int32), tl.load(record + 3).to(tl.int32)
-    return Chunk(tl.load(record), tl.load(record + 1), held, count, tl.load(record + 4))
+    cached, count = tl.load(record + 2).to(tl.int32), tl.load(record + 3).to(tl.int32)
+    return Chunk(tl.load(record), tl.load(record + 1), cached, count, tl.load(record + 4))
 
 
 @triton.jit
 def chunk_of(sequence: Sequence, step: tl.tensor) -> Chunk:
-    """The grid starts at the sequence's first token, which may be in a cache."""
-    before = tl.cast(step, tl.int64) * CHUNK - sequence.held
-    held = tl.maximum(0 - before, 0).to(tl.int32)
+    """Chunks are counted from the sequence's first token, which may be in the cache."""
+    before = tl.cast(step, tl.int64) * CHUNK - sequence.cached
+    cached = tl.maximum(0 - before, 0).to(tl.int32)
     count = tl.minimum(sequence.length - before, CHUNK).to(tl.int32)
-    return Chunk(sequence.batch, sequence.start + before, held, count, sequence.slot)
+    return Chunk(sequence.batch, sequence.start + before, cached, count, sequence.slot)
 
 
 @triton.jit
-def filler(sequence: Sequence) -> tl.tensor:
+def fill_value(sequence: Sequence) -> tl.tensor:
     return tl.where(sequence.slot == _MALFORMED, nan(), 0.0)
 
 
@@ -139,7 +141,7 @@ def _plan(
     replay: tl.int32,
     every: tl.int64,
 ) -> None:
-    """One program. It fills the table of sequences, and searches that for each chunk."""
+    """Grid: one program. It fills the table of sequences, then searches that for each chunk."""
     lane = tl.arange(0, _BLOCK).to(tl.int64)
     faults = tl.zeros((), tl.int32)
     if offsets is not None:
@@ -151,7 +153,7 @@ def _plan(
     for first in range(0, count + 1, _BLOCK):
         number, zero = first + lane, tl.zeros_like(lane)
         real = number < count
-        slot, held = tl.where(real, number, _PADDING), zero
+        slot, cached = tl.where(real, number, _PADDING), zero
         if slots is not None:
             slot = tl.load(slots + number, mask=real, other=_PADDING).to(tl.int64)
         slot = tl.where((slot < _PADDING) | (slot >= slot_count) | (faults != 0), _MALFORMED, slot)
@@ -162,13 +164,13 @@ def _plan(
             batch, length = zero, tl.where(faults != 0, tl.where(real, zero, tokens), stop - start)
             start = tl.where(faults != 0, zero, start)
         if lengths is not None:
-            held = tl.load(lengths + slot * length_stride, mask=slot >= 0, other=0) & (CHUNK - 1)
+            cached = tl.load(lengths + slot * length_stride, mask=slot >= 0, other=0) & (CHUNK - 1)
         computed = (slot >= 0) & ((length > 0) | (replay != 0))
-        own_chunks = tl.where(computed, (held + length + (CHUNK - 1)) // CHUNK, zero)
+        own_chunks = tl.where(computed, (cached + length + (CHUNK - 1)) // CHUNK, zero)
         own_checkpoints = tl.where(computed, (length + every - 1) // every, zero)
         first_chunk = chunks_before + tl.cumsum(own_chunks, 0) - own_chunks
         first_checkpoint = checkpoints_before + tl.cumsum(own_checkpoints, 0) - own_checkpoints
-        record = batch, start, length, held, slot, first_chunk, own_chunks, first_checkpoint
+        record = batch, start, length, cached, slot, first_chunk, own_chunks, first_checkpoint
         _store_records(sequences, number, record, number <= count)
         chunks_before += tl.sum(own_chunks)
         checkpoints_before += tl.sum(own_checkpoints)
@@ -182,7 +184,7 @@ def _plan(
         sequence = load_sequence(sequences, owner)
         chunk = chunk_of(sequence, number - sequence.first_chunk)
         rows = tl.where(number < chunks_before, chunk.count, 0)
-        fields = chunk.batch, chunk.token, chunk.held, rows, chunk.slot
+        fields = chunk.batch, chunk.token, chunk.cached, rows, chunk.slot
         _store_records(chunks, number, fields, number < capacity)
 
 
@@ -204,12 +206,12 @@ def _store_records(table: tl.tensor, number: tl.tensor, fields: tl.tuple, mask: 
 def _fill_padding(
     sequences: tl.tensor, tensor: tl.tensor, tokens: tl.int64, width: tl.int64
 ) -> None:
-    """Grid: sequences x fillers. A sequence's programs share out its tokens."""
+    """Grid: sequences x _FILL_PROGRAMS. A sequence's programs take its tokens in turn."""
     sequence = load_sequence(sequences, tl.program_id(0))
     if sequence.slot < 0:
         STEP: tl.constexpr = 1024
         tensor += (sequence.batch * tokens + sequence.start) * width
         size = sequence.length * width
-        for first in range(tl.program_id(1).to(tl.int64) * STEP, size, _FILLERS * STEP):
+        for first in range(tl.program_id(1).to(tl.int64) * STEP, size, _FILL_PROGRAMS * STEP):
             at = first + tl.arange(0, STEP)
-            tl.store(tensor + at, filler(sequence), mask=at < size)
+            tl.store(tensor + at, fill_value(sequence), mask=at < size)

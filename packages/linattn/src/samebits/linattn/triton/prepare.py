@@ -1,8 +1,11 @@
-"""Turns each chunk into the matrices of its step, whatever the rule. With S of K x V:
+"""Turns each chunk into the matrices of its step, which are the same for every rule.
 
-    U = updates + erasers S        O = queries S + scores U        S = decays S + keys^T U
+With a state S of K x V:
 
-Row t of `updates`, `erasers`, `queries` and `scores` has the same bits whatever rows follow it.
+    v_new = wy_v + wy_k S      O = q_decayed S + a_qk v_new      S = decays S + k_decayed^T v_new
+
+wy_k and wy_v are the WY representation: FLA's -w and u. Row t of them, of q_decayed and of a_qk has
+the same bits whatever rows follow it.
 """
 
 from typing import NamedTuple
@@ -15,7 +18,7 @@ from torch import Tensor
 from samebits.core.triton import Kernel
 from samebits.linattn import contract
 from samebits.linattn.triton import decays
-from samebits.linattn.triton.features import Features
+from samebits.linattn.triton.inputs import Inputs
 from samebits.linattn.triton.inverse import invert
 from samebits.linattn.triton.levels import LEVELS, level_pairs
 from samebits.linattn.triton.overflow import causal_dot
@@ -32,34 +35,34 @@ from samebits.linattn.triton.tiles import (
     view,
 )
 
-_THREE_PROGRAMS_AN_SM = 168  # registers
+_REGISTERS = 168  # with a scalar gate, so that three programs fit on an SM
 
 
 class Prepared(NamedTuple):
     """Each is `[chunks, HV, CHUNK, width]` in the inputs' dtype."""
 
-    # Scaled, and decayed from the chunk's start. With one gate a head that is one factor a row,
-    # so `queries` is q itself, unrounded, beside float32 `query_factors`.
-    queries: Tensor
-    query_factors: Tensor | None
-    erasers: Tensor  # -inverse (b k, decayed from the chunk's start)
-    keys: Tensor  # decayed to the chunk's end
-    updates: Tensor  # inverse (w v)
-    scores: Tensor  # scaled q_t . k_j, decayed from j to t, for j <= t
-    inverse: Tensor  # of I + (b k)_t . k_j, decayed from j to t, for j < t
+    # q times the scale, decayed from the chunk's start. For a scalar gate that is one float32
+    # factor for each row, `q_scale`, and `q_decayed` is q itself.
+    q_decayed: Tensor
+    q_scale: Tensor | None
+    wy_k: Tensor  # -inverse (b k, decayed from the chunk's start)
+    k_decayed: Tensor  # decayed to the chunk's end
+    wy_v: Tensor  # inverse (w v)
+    a_qk: Tensor  # scaled q_t . k_j, decayed from j to t, for j <= t
+    inverse: Tensor  # of I + a_kk, where a_kk is (b k)_t . k_j, decayed from j to t, for j < t
     decays: Tensor  # `[chunks, HV, K]` in float32
 
 
 def prepare(
-    x: Features,
+    x: Inputs,
     plan: Plan,
     scale: float,
     *,
-    held: Features | None = None,
-    with_updates: bool = True,
+    cached: Inputs | None = None,
+    with_wy_v: bool = True,
     with_inverse: bool = False,
 ) -> Prepared:
-    """What isn't asked for is empty."""
+    """`wy_v` and `inverse` are empty unless asked for."""
     chunks, (heads, value_dim), key_dim = len(plan.chunks), x.v.shape[2:], x.k.shape[3]
 
     def blocks(width: int, wanted: bool = True) -> Tensor:
@@ -70,12 +73,12 @@ def prepare(
 
     channel_gates = x.g.ndim == 4
     prepared = Prepared(
-        queries=blocks(key_dim) if channel_gates else x.q,
-        query_factors=None if channel_gates else floats(contract.CHUNK),
-        erasers=blocks(key_dim),
-        keys=blocks(key_dim),
-        updates=blocks(value_dim, with_updates),
-        scores=blocks(contract.CHUNK),
+        q_decayed=blocks(key_dim) if channel_gates else x.q,
+        q_scale=None if channel_gates else floats(contract.CHUNK),
+        wy_k=blocks(key_dim),
+        k_decayed=blocks(key_dim),
+        wy_v=blocks(value_dim, with_wy_v),
+        a_qk=blocks(contract.CHUNK),
         inverse=blocks(contract.CHUNK, with_inverse),
         decays=floats(key_dim),
     )
@@ -83,27 +86,27 @@ def prepare(
         _prepare(
             (chunks * heads,),
             **{name: view(rows) for name, rows in x._asdict().items()},
-            **{f"held_{name}": held and pool_view(getattr(held, name)) for name in "kvgbw"},
-            spans=decays.new_spans(x.g),
+            **{f"cached_{name}": cached and pool_view(getattr(cached, name)) for name in "kvgbw"},
+            span_masks=decays.new_span_masks(x.g),
             chunks=plan.chunks,
             heads=heads,
             group=heads // x.k.shape[2],
             scale=scale,
-            queries=prepared.queries if channel_gates else prepared.query_factors,
-            erasers=prepared.erasers,
-            keys=prepared.keys,
-            updates=prepared.updates,
-            scores=prepared.scores,
+            q_decayed=prepared.q_decayed if channel_gates else prepared.q_scale,
+            wy_k=prepared.wy_k,
+            k_decayed=prepared.k_decayed,
+            wy_v=prepared.wy_v,
+            a_qk=prepared.a_qk,
             inverses=prepared.inverse,
             totals=prepared.decays,
-            with_updates=int(with_updates),
+            with_wy_v=int(with_wy_v),
             with_inverse=int(with_inverse),
             K=key_dim,
             V=value_dim,
             CHANNEL_GATES=channel_gates,
-            CHANNEL_FACTORS=x.b.ndim == 4,
+            GDN2=x.b.ndim == 4,
             num_stages=1,
-            maxnreg=None if channel_gates else _THREE_PROGRAMS_AN_SM,
+            maxnreg=None if channel_gates else _REGISTERS,
         )
     return prepared
 
@@ -116,118 +119,114 @@ def _prepare(
     g: View,
     b: View,
     w: View,
-    held_k: View,
-    held_v: View,
-    held_g: View,
-    held_b: View,
-    held_w: View,
-    spans: tl.tensor,
+    cached_k: View,
+    cached_v: View,
+    cached_g: View,
+    cached_b: View,
+    cached_w: View,
+    span_masks: tl.tensor,
     chunks: tl.tensor,
     heads: tl.int32,
     group: tl.int32,
     scale: tl.float32,
-    queries: tl.tensor,
-    erasers: tl.tensor,
-    keys: tl.tensor,
-    updates: tl.tensor,
-    scores: tl.tensor,
+    q_decayed: tl.tensor,  # or q_scale, for a scalar gate
+    wy_k: tl.tensor,
+    k_decayed: tl.tensor,
+    wy_v: tl.tensor,
+    a_qk: tl.tensor,
     inverses: tl.tensor,
     totals: tl.tensor,
-    with_updates: tl.int32,
+    with_wy_v: tl.int32,
     with_inverse: tl.int32,
     K: tl.constexpr,
     V: tl.constexpr,
     CHANNEL_GATES: tl.constexpr,
-    CHANNEL_FACTORS: tl.constexpr,
+    GDN2: tl.constexpr,
 ) -> None:
     """Grid: chunks x value heads. A program prepares one chunk of one head."""
     block, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
     chunk, key_head = load_chunk(chunks, tl.program_id(0) // heads), head // group
     if chunk.count == 0:
         return
-    dtype: tl.constexpr = keys.dtype.element_ty
+    dtype: tl.constexpr = k_decayed.dtype.element_ty
     row = tl.arange(0, CHUNK)
 
     # Loaded first, so that their latency passes with that of q and k.
     if not CHANNEL_GATES:
-        scalar_gates = load_scalars(g, held_g, chunk, head)
-    if not CHANNEL_FACTORS:
-        beta = load_scalars(b, held_b, chunk, head)[:, None]
+        scalar_gates = load_scalars(g, cached_g, chunk, head)
+    if not GDN2:
+        beta = load_scalars(b, cached_b, chunk, head)[:, None]
 
-    # What each row reads, and what it erases, of each earlier row's update.
-    reads, erases = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    for start in tl.range(0, K, COLUMNS, disable_licm=CHANNEL_GATES or held_k is not None):
+    # With channel gates, qk's upper triangle holds the transpose of kk at first.
+    qk, kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for start in tl.range(0, K, COLUMNS, disable_licm=CHANNEL_GATES or cached_k is not None):
         channel = start + tl.arange(0, COLUMNS)
         raw_query = load_rows(q, None, chunk, key_head, channel, K)
-        raw_key = load_rows(k, held_k, chunk, key_head, channel, K)
+        raw_key = load_rows(k, cached_k, chunk, key_head, channel, K)
         if CHANNEL_GATES:
-            gates = decays.channel_gates(load_rows(g, held_g, chunk, head, channel, K))
+            gates = decays.channel_gates(load_rows(g, cached_g, chunk, head, channel, K))
             diagonal = row[:, None] == row[None, :]
-            reads = tl.where(diagonal, tl.dot(raw_query, tl.trans(raw_key), reads), reads)
-            erase_gate = load_rows(b, held_b, chunk, head, channel, K) if CHANNEL_FACTORS else None
-            reads = _add_channel_pairs(reads, raw_query, raw_key, erase_gate, gates, spans)
+            qk = tl.where(diagonal, tl.dot(raw_query, tl.trans(raw_key), qk), qk)
+            erase_gate = load_rows(b, cached_b, chunk, head, channel, K) if GDN2 else None
+            qk = _add_channel_intra(qk, raw_query, raw_key, erase_gate, gates, span_masks)
         else:
-            reads = tl.dot(raw_query, tl.trans(raw_key), reads)
-            erases = tl.dot(raw_key, tl.trans(raw_key), erases)
+            qk = tl.dot(raw_query, tl.trans(raw_key), qk)
+            kk = tl.dot(raw_key, tl.trans(raw_key), kk)
     if CHANNEL_GATES:
-        erases = tl.trans(reads) if CHANNEL_FACTORS else tl.trans(reads) * beta
+        kk = tl.trans(qk) if GDN2 else tl.trans(qk) * beta
     else:
-        log_through, log_after, log_total = decays.head_exponents(scalar_gates)
-        pairs = decays.head_pair_decays(log_through)
-        reads, erases = reads * pairs, erases * pairs * beta
-        tl.store(queries + block * CHUNK + row, tl.exp2(log_through) * scale)
-    reads = tl.where(row[:, None] >= row[None, :], reads * scale, 0.0)
-    store_block(scores, block, row, row, reads, CHUNK, CHUNK)
-    inverse = invert(tl.where(row[:, None] > row[None, :], erases, 0.0), chunk.count, dtype)
+        log_from_start, log_to_end, log_total = decays.scalar_log_decays(scalar_gates)
+        pairs = decays.scalar_pair_decays(log_from_start)
+        qk, kk = qk * pairs, kk * pairs * beta
+        tl.store(q_decayed + block * CHUNK + row, tl.exp2(log_from_start) * scale)
+    qk = tl.where(row[:, None] >= row[None, :], qk * scale, 0.0)
+    store_block(a_qk, block, row, row, qk, CHUNK, CHUNK)
+    inverse = invert(tl.where(row[:, None] > row[None, :], kk, 0.0), chunk.count, dtype)
     if with_inverse != 0:
         store_block(inverses, block, row, row, inverse, CHUNK, CHUNK)
     twice_inverse = (2 * inverse).to(dtype)
 
-    # With held rows and channel factors, the addresses that are hoisted out of this loop spill.
-    for start in tl.range(0, K, COLUMNS, disable_licm=held_k is not None):
+    # With cached rows, the addresses that would be hoisted out of this loop spill.
+    for start in tl.range(0, K, COLUMNS, disable_licm=cached_k is not None):
         column = start + tl.arange(0, COLUMNS)
         if CHANNEL_GATES:
-            gates = decays.channel_gates(load_rows(g, held_g, chunk, head, column, K))
-            through, after = decays.channel_decays(spans, gates)
-            total = tl.sum(tl.where(row[:, None] == CHUNK - 1, through, 0.0), 0)
+            gates = decays.channel_gates(load_rows(g, cached_g, chunk, head, column, K))
+            from_start, to_end = decays.channel_decays(span_masks, gates)
+            total = tl.sum(tl.where(row[:, None] == CHUNK - 1, from_start, 0.0), 0)
             query = load_rows(q, None, chunk, key_head, column, K).to(tl.float32)
-            store_block(queries, block, row, column, query * (through * scale), CHUNK, K)
+            store_block(q_decayed, block, row, column, query * (from_start * scale), CHUNK, K)
         else:
-            through, after = tl.exp2(log_through)[:, None], tl.exp2(log_after)[:, None]
+            from_start, to_end = tl.exp2(log_from_start)[:, None], tl.exp2(log_to_end)[:, None]
             total = tl.exp2(log_total)
         tl.store(totals + block * K + column, total, mask=column < K)
-        key = load_rows(k, held_k, chunk, key_head, column, K).to(tl.float32)
-        store_block(keys, block, row, column, key * after, CHUNK, K)
-        factor = load_factors(b, held_b, chunk, head, column, K, CHANNEL_FACTORS)
-        half_eraser = key * (through * (-0.5 * factor))
-        store_block(erasers, block, row, column, causal_dot(twice_inverse, half_eraser), CHUNK, K)
+        key = load_rows(k, cached_k, chunk, key_head, column, K).to(tl.float32)
+        store_block(k_decayed, block, row, column, key * to_end, CHUNK, K)
+        factor = load_factors(b, cached_b, chunk, head, column, K, GDN2)
+        half_k_erase = key * (from_start * (-0.5 * factor))
+        store_block(wy_k, block, row, column, causal_dot(twice_inverse, half_k_erase), CHUNK, K)
 
-    if with_updates != 0:
+    if with_wy_v != 0:
         for start in range(0, V, COLUMNS):
             column_v = start + tl.arange(0, COLUMNS)
-            value = load_rows(v, held_v, chunk, head, column_v, V).to(tl.float32)
-            half_value = value * (
-                0.5 * load_factors(w, held_w, chunk, head, column_v, V, CHANNEL_FACTORS)
-            )
-            store_block(
-                updates, block, row, column_v, causal_dot(twice_inverse, half_value), CHUNK, V
-            )
+            value = load_rows(v, cached_v, chunk, head, column_v, V).to(tl.float32)
+            half_value = value * (0.5 * load_factors(w, cached_w, chunk, head, column_v, V, GDN2))
+            store_block(wy_v, block, row, column_v, causal_dot(twice_inverse, half_value), CHUNK, V)
 
 
 @triton.jit
-def _add_channel_pairs(
+def _add_channel_intra(
     total: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     erase_gate: tl.tensor,
     gates: tl.tensor,
-    spans: tl.tensor,
+    span_masks: tl.tensor,
 ) -> tl.tensor:
     """Adds these channels' share of both matrices, with one product a level: for j < t,
     `q_t . k_j` goes to [t, j], and `(b k)_t . k_j` to [j, t]. Both are decayed from j to t."""
     row = tl.arange(0, CHUNK)[:, None]
     for level in tl.range(LEVELS, disable_licm=erase_gate is not None):
-        decay, later = decays.level_decays(spans, gates, level), (row >> level & 1) != 0
+        decay, later = decays.level_decays(span_masks, gates, level), (row >> level & 1) != 0
         if erase_gate is not None:
             # XOR with zero. Otherwise ptxas keeps q in float32 outside the loop, and spills.
             bits = query.to(tl.int16, bitcast=True) ^ tl.cast(level >> 3, tl.int16)

@@ -16,7 +16,7 @@ from samebits.core.layout import VECTOR_BYTES
 from samebits.core.triton import Kernel
 from samebits.linattn.contract import CHUNK as CHUNK_SIZE
 from samebits.linattn.triton.overflow import drop_overflow, is_finite
-from samebits.linattn.triton.plan import Plan, chunk_of, filler, load_sequence
+from samebits.linattn.triton.plan import Plan, chunk_of, fill_value, load_sequence
 from samebits.linattn.triton.prepare import Prepared
 from samebits.linattn.triton.tiles import (
     CHUNK,
@@ -46,13 +46,13 @@ class _Program(NamedTuple):
 class _Operands(NamedTuple):
     """The fields of `Prepared`, inside a kernel."""
 
-    queries: Any
-    query_factors: Any
-    erasers: Any
-    keys: Any
-    scores: Any
+    q_decayed: Any
+    q_scale: Any
+    wy_k: Any
+    k_decayed: Any
+    a_qk: Any
     decays: Any
-    updates: Any
+    wy_v: Any
 
 
 def scan(
@@ -69,13 +69,13 @@ def scan(
     saved_updates: Tensor | None = None,
 ) -> None:
     """`commit` writes the state at the last chunk boundary back to `initial`, a cache's pool."""
-    grid, arguments = _launch(prepared, plan, prepared.updates.shape[3], initial, final, 128)
+    grid, arguments = _launch(prepared, plan, prepared.wy_v.shape[3], initial, final, 128)
     if grid[0]:
         _scan(
             grid,
             **arguments,
-            first_stride=arguments["first"].stride(0),
-            updates=prepared.updates,
+            state_in_stride=arguments["state_in"].stride(0),
+            wy_v=prepared.wy_v,
             output=view(output),
             checkpoints=checkpoints,
             every=min(checkpoint_every // CHUNK_SIZE, 2**30),
@@ -89,21 +89,21 @@ def scan_backward(
     prepared: Prepared,
     plan: Plan,
     *,
-    of_output: Tensor,
-    of_final: Tensor | None,
-    of_initial: Tensor | None,
-    of_updates: Tensor,
-    of_states: Tensor,
+    grad_output: Tensor,
+    grad_final: Tensor | None,
+    grad_initial: Tensor | None,
+    grad_v_new: Tensor,
+    grad_states: Tensor,
 ) -> None:
-    """`of_updates` is like the output, and `of_states` is that of the state after each chunk."""
-    grid, arguments = _launch(prepared, plan, of_output.shape[3], of_final, of_initial, 64)
+    """`grad_v_new` is like the output. `grad_states` is for the state after each chunk."""
+    grid, arguments = _launch(prepared, plan, grad_output.shape[3], grad_final, grad_initial, 64)
     if grid[0]:
         _scan_backward(
             grid,
             **arguments,
-            of_output=view(of_output),
-            of_updates=view(of_updates),
-            of_states=of_states,
+            grad_output=view(grad_output),
+            grad_v_new=view(grad_v_new),
+            grad_states=grad_states,
         )
 
 
@@ -116,38 +116,40 @@ def _tiling(
         return 32, 8, 1
     rows = block_for(value_dim, most_rows)
     gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    roomy = gpu is None or gpu.shared_memory_per_block_optin >= _PIPELINE_BYTES
-    return rows, max(4, rows // 16), 3 if roomy else 1
+    fits_pipeline = gpu is None or gpu.shared_memory_per_block_optin >= _PIPELINE_BYTES
+    return rows, max(4, rows // 16), 3 if fits_pipeline else 1
 
 
 def _launch(
     prepared: Prepared,
     plan: Plan,
     value_dim: int,
-    first: Tensor | None,
-    last: Tensor | None,
+    state_in: Tensor | None,
+    state_out: Tensor | None,
     most_rows: int,
 ) -> tuple[tuple[int], dict[str, Any]]:
     heads, key_dim = prepared.decays.shape[1:]
-    if first is not None and (first.dtype != torch.float32 or first.data_ptr() % VECTOR_BYTES):
-        first = first.to(torch.float32, copy=True)
-    factors = prepared.query_factors
+    if state_in is not None and (
+        state_in.dtype != torch.float32 or state_in.data_ptr() % VECTOR_BYTES
+    ):
+        state_in = state_in.to(torch.float32, copy=True)
+    factors = prepared.q_scale
     rows, warps, stages = _tiling(key_dim, value_dim, most_rows, prepared.decays.device)
     return ((len(plan.sequences) - 1) * heads * triton.cdiv(value_dim, rows),), {
         "sequences": plan.sequences,
         "heads": heads,
-        "queries": prepared.queries if factors is None else view(prepared.queries),
-        "query_factors": factors,
-        "group": 1 if factors is None else heads // prepared.queries.shape[2],
-        "erasers": prepared.erasers,
-        "keys": prepared.keys,
-        "scores": prepared.scores,
+        "q_decayed": prepared.q_decayed if factors is None else view(prepared.q_decayed),
+        "q_scale": factors,
+        "group": 1 if factors is None else heads // prepared.q_decayed.shape[2],
+        "wy_k": prepared.wy_k,
+        "k_decayed": prepared.k_decayed,
+        "a_qk": prepared.a_qk,
         "decays": prepared.decays,
         # Flags in place of None, which would compile another kernel.
-        "first": prepared.decays if first is None else first,
-        "last": prepared.decays if last is None else last,
-        "with_first": int(first is not None),
-        "with_last": int(last is not None),
+        "state_in": prepared.decays if state_in is None else state_in,
+        "state_out": prepared.decays if state_out is None else state_out,
+        "with_state_in": int(state_in is not None),
+        "with_state_out": int(state_out is not None),
         "K": key_dim,
         "V": value_dim,
         "BK": block_for(key_dim),
@@ -158,8 +160,8 @@ def _launch(
 
 
 @triton.jit
-def _place(heads: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -> tl.tuple:
-    """This program's sequence, head and value channels. Neighbours share operands in L2."""
+def _work_tile(heads: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -> tl.tuple:
+    """This program's sequence, head and value channels. Neighbouring programs share loads in L2."""
     TILES: tl.constexpr = (V + BV - 1) // BV
     pair = tl.program_id(0) // TILES
     return (
@@ -173,19 +175,19 @@ def _place(heads: tl.tensor, V: tl.constexpr, BV: tl.constexpr) -> tl.tuple:
 def _scan(
     sequences: tl.tensor,
     heads: tl.int32,
-    queries: View,  # or blocks, without query_factors
-    query_factors: tl.tensor,
+    q_decayed: View,  # or blocks, without query_factors
+    q_scale: tl.tensor,
     group: tl.int32,
-    erasers: tl.tensor,
-    keys: tl.tensor,
-    scores: tl.tensor,
+    wy_k: tl.tensor,
+    k_decayed: tl.tensor,
+    a_qk: tl.tensor,
     decays: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    with_first: tl.int32,
-    with_last: tl.int32,
-    first_stride: tl.int64,
-    updates: tl.tensor,
+    state_in: tl.tensor,
+    state_out: tl.tensor,
+    with_state_in: tl.int32,
+    with_state_out: tl.int32,
+    state_in_stride: tl.int64,
+    wy_v: tl.tensor,
     output: View,
     checkpoints: tl.tensor,
     every: tl.int32,
@@ -199,20 +201,20 @@ def _scan(
     STAGES: tl.constexpr,
 ) -> None:
     """Grid: sequences x value heads x value tiles. A program goes through the chunks in order."""
-    number, head, value = _place(heads, V, BV)
+    number, head, value = _work_tile(heads, V, BV)
     sequence = load_sequence(sequences, number)
     key = tl.arange(0, BK)
-    has_first = (with_first != 0) & (sequence.slot >= 0)
-    state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
-    if has_first:
-        state = load_block(first + sequence.slot * first_stride, head, value, key, V, K)
-    operands = _Operands(queries, query_factors, erasers, keys, scores, decays, updates)
+    has_state_in = (with_state_in != 0) & (sequence.slot >= 0)
+    state = tl.zeros((BV, BK), tl.float32) + fill_value(sequence)
+    if has_state_in:
+        state = load_block(state_in + sequence.slot * state_in_stride, head, value, key, V, K)
+    operands = _Operands(q_decayed, q_scale, wy_k, k_decayed, a_qk, decays, wy_v)
     program = _Program(sequence, heads, head, head // group, value, key)
 
     # Float32 states are stored between runs of chunks, when registers are free.
     run = every if checkpoints is not None else tl.maximum(sequence.chunks, 1)
     if COMMIT:
-        whole = ((sequence.held + sequence.length) // CHUNK).to(tl.int32)
+        whole = ((sequence.cached + sequence.length) // CHUNK).to(tl.int32)
         run = tl.maximum(whole, 1)
     for begin in tl.range(0, sequence.chunks, run, disable_licm=True):
         if checkpoints is not None:
@@ -223,50 +225,41 @@ def _scan(
             state = _step(
                 state, step, program, operands, output, saved_states, saved_updates, K, V, COMMIT
             )
-        if COMMIT:
+        if COMMIT:  # noqa: SIM102 (decided when compiling)
             if end == whole:
-                store_block(first + sequence.slot * first_stride, head, value, key, state, V, K)
+                store_block(
+                    state_in + sequence.slot * state_in_stride, head, value, key, state, V, K
+                )
 
-    if with_last != 0:
-        store_block(last, number * heads + head, value, key, state, V, K)
+    if with_state_out != 0:
+        store_block(state_out, number * heads + head, value, key, state, V, K)
     if output is not None and not COMMIT:
-        _redo_after_overflow(
-            state,
-            0,
-            sequence.chunks,
-            first + number * first_stride,
-            has_first,
-            program,
-            operands,
-            output,
-            K,
-            V,
-        )
+        state_in += number * state_in_stride
+        _redo_after_overflow(state, state_in, has_state_in, program, operands, output, K, V)
 
 
 @triton.jit
 def _redo_after_overflow(
     state: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    first: tl.tensor,
-    has_first: tl.tensor,
+    state_in: tl.tensor,
+    has_state_in: tl.tensor,
     program: _Program,
     operands: _Operands,
     output: View,
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """Writes these chunks' output again if an update overflowed, which spoils its whole chunk's.
+    """Writes the output again if v_new overflowed, which spoils the earlier tokens of its chunk.
 
-    The state stays non-finite from then on, so one test here spares the main loop any.
+    The state stays non-finite from then on, so one test at the end spares the main loop any. A
+    cached call can't start again, since it overwrites its first state, and tests every chunk.
     """
     if not is_finite(tl.sum(state)):
         tl.debug_barrier()
         state = tl.zeros_like(state)
-        if has_first:
-            state = load_block(first, program.head, program.value, program.key, V, K)
-        for step in tl.range(begin, end, num_stages=1, disable_licm=True):
+        if has_state_in:
+            state = load_block(state_in, program.head, program.value, program.key, V, K)
+        for step in tl.range(0, program.sequence.chunks, num_stages=1, disable_licm=True):
             state = _step(state, step, program, operands, output, None, None, K, V, True)
 
 
@@ -284,30 +277,30 @@ def _step(
     DROP_OVERFLOW: tl.constexpr,
 ) -> tl.tensor:
     """Writes one chunk's output, and returns the next state."""
-    dtype: tl.constexpr = x.keys.dtype.element_ty
+    dtype: tl.constexpr = x.k_decayed.dtype.element_ty
     row, key, value = tl.arange(0, CHUNK), program.key, program.value
     block = (program.sequence.first_chunk + step) * program.heads + program.head
     rounded = state.to(dtype)
-    update = tl.trans(load_block(x.updates, block, row, value, CHUNK, V)).to(tl.float32)
-    eraser = load_block(x.erasers, block, row, key, CHUNK, K)
-    update = tl.dot(rounded, tl.trans(eraser), update).to(dtype)
+    v_new = tl.trans(load_block(x.wy_v, block, row, value, CHUNK, V)).to(tl.float32)
+    wy_k_tile = load_block(x.wy_k, block, row, key, CHUNK, K)
+    v_new = tl.dot(rounded, tl.trans(wy_k_tile), v_new).to(dtype)
     state *= tl.load(x.decays + block * K + key, mask=key < K, other=0.0)[None, :]
-    state = tl.dot(update, load_block(x.keys, block, row, key, CHUNK, K), state)
+    state = tl.dot(v_new, load_block(x.k_decayed, block, row, key, CHUNK, K), state)
     if saved_states is not None:
         store_block(saved_states, block, value, key, rounded, V, K)
-        store_block(saved_updates, block, row, value, tl.trans(update), CHUNK, V)
+        store_block(saved_updates, block, row, value, tl.trans(v_new), CHUNK, V)
     if output is not None:
         chunk = chunk_of(program.sequence, step)
-        if x.query_factors is None:
-            read = tl.dot(rounded, tl.trans(load_block(x.queries, block, row, key, CHUNK, K)))
+        if x.q_scale is None:
+            out = tl.dot(rounded, tl.trans(load_block(x.q_decayed, block, row, key, CHUNK, K)))
         else:
-            query = load_rows(x.queries, None, chunk, program.key_head, key, K)
-            factor = tl.load(x.query_factors + block * CHUNK + row)[None, :]
-            read = tl.dot(rounded, tl.trans(query)) * factor
+            query = load_rows(x.q_decayed, None, chunk, program.key_head, key, K)
+            factor = tl.load(x.q_scale + block * CHUNK + row)[None, :]
+            out = tl.dot(rounded, tl.trans(query)) * factor
         if DROP_OVERFLOW:
-            update, read = drop_overflow(update, read)
-        read = tl.dot(update, tl.trans(load_block(x.scores, block, row, row, CHUNK, CHUNK)), read)
-        store_rows(output, chunk, program.head, value, tl.trans(read.to(dtype)), V)
+            v_new, out = drop_overflow(v_new, out)
+        out = tl.dot(v_new, tl.trans(load_block(x.a_qk, block, row, row, CHUNK, CHUNK)), out)
+        store_rows(output, chunk, program.head, value, tl.trans(out.to(dtype)), V)
     return state
 
 
@@ -315,56 +308,61 @@ def _step(
 def _scan_backward(
     sequences: tl.tensor,
     heads: tl.int32,
-    queries: View,  # or blocks, without query_factors
-    query_factors: tl.tensor,
+    q_decayed: View,  # or blocks, without query_factors
+    q_scale: tl.tensor,
     group: tl.int32,
-    erasers: tl.tensor,
-    keys: tl.tensor,
-    scores: tl.tensor,
+    wy_k: tl.tensor,
+    k_decayed: tl.tensor,
+    a_qk: tl.tensor,
     decays: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    with_first: tl.int32,
-    with_last: tl.int32,
-    of_output: View,
-    of_updates: View,
-    of_states: tl.tensor,
+    state_in: tl.tensor,
+    state_out: tl.tensor,
+    with_state_in: tl.int32,
+    with_state_out: tl.int32,
+    grad_output: View,
+    grad_v_new: View,
+    grad_states: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The same grid. A program goes through the chunks from the last."""
-    number, head, value = _place(heads, V, BV)
+    """Grid: as for `_scan`. A program goes through the chunks from the last to the first."""
+    number, head, value = _work_tile(heads, V, BV)
     sequence = load_sequence(sequences, number)
-    dtype: tl.constexpr = keys.dtype.element_ty
+    dtype: tl.constexpr = k_decayed.dtype.element_ty
     row, key = tl.arange(0, CHUNK), tl.arange(0, BK)
-    of_state = tl.zeros((BV, BK), tl.float32) + filler(sequence)
-    if (with_first != 0) & (sequence.slot >= 0):
-        of_state = load_block(first, number * heads + head, value, key, V, K)
+    grad_state = tl.zeros((BV, BK), tl.float32) + fill_value(sequence)
+    if (with_state_in != 0) & (sequence.slot >= 0):
+        grad_state = load_block(state_in, number * heads + head, value, key, V, K)
 
     for done in tl.range(sequence.chunks, num_stages=STAGES):
         step = sequence.chunks - 1 - done
         block, chunk = (sequence.first_chunk + step) * heads + head, chunk_of(sequence, step)
-        rounded = of_state.to(dtype)
-        store_block(of_states, block, value, key, rounded, V, K)
-        upstream = load_rows(of_output, None, chunk, head, value, V)
-        of_read = tl.trans(upstream)
-        of_state *= tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
-        if query_factors is None:
-            of_state = tl.dot(of_read, load_block(queries, block, row, key, CHUNK, K), of_state)
+        rounded = grad_state.to(dtype)
+        store_block(grad_states, block, value, key, rounded, V, K)
+        upstream = load_rows(grad_output, None, chunk, head, value, V)
+        grad_out = tl.trans(upstream)
+        grad_state *= tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
+        if q_scale is None:
+            grad_state = tl.dot(
+                grad_out, load_block(q_decayed, block, row, key, CHUNK, K), grad_state
+            )
         else:
-            # In two parts: one rounding here would be most of the initial state's error.
-            exact = upstream.to(tl.float32) * tl.load(query_factors + block * CHUNK + row)[:, None]
-            high, query = exact.to(dtype), load_rows(queries, None, chunk, head // group, key, K)
+            # As a high and a low part: one rounding here would be most of the error in the initial
+            # state's gradient.
+            exact = upstream.to(tl.float32) * tl.load(q_scale + block * CHUNK + row)[:, None]
+            high, query = exact.to(dtype), load_rows(q_decayed, None, chunk, head // group, key, K)
             low = (exact - high.to(tl.float32)).to(dtype)
-            of_state = tl.dot(tl.trans(low), query, tl.dot(tl.trans(high), query, of_state))
-        of_update = tl.dot(of_read, load_block(scores, block, row, row, CHUNK, CHUNK))
-        written = tl.trans(load_block(keys, block, row, key, CHUNK, K))
-        of_update = tl.dot(rounded, written, of_update).to(dtype)
-        store_rows(of_updates, chunk, head, value, tl.trans(of_update), V)
-        of_state = tl.dot(of_update, load_block(erasers, block, row, key, CHUNK, K), of_state)
+            grad_state = tl.dot(tl.trans(low), query, tl.dot(tl.trans(high), query, grad_state))
+        grad_v_new_tile = tl.dot(grad_out, load_block(a_qk, block, row, row, CHUNK, CHUNK))
+        k_tile = tl.trans(load_block(k_decayed, block, row, key, CHUNK, K))
+        grad_v_new_tile = tl.dot(rounded, k_tile, grad_v_new_tile).to(dtype)
+        store_rows(grad_v_new, chunk, head, value, tl.trans(grad_v_new_tile), V)
+        grad_state = tl.dot(
+            grad_v_new_tile, load_block(wy_k, block, row, key, CHUNK, K), grad_state
+        )
 
-    if with_last != 0:
-        store_block(last, number * heads + head, value, key, of_state, V, K)
+    if with_state_out != 0:
+        store_block(state_out, number * heads + head, value, key, grad_state, V, K)

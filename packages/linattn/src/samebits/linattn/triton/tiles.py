@@ -1,4 +1,5 @@
-"""How kernels address memory: tokens where they lie, and one dense block a chunk and head."""
+"""Loads and stores of tiles: from strided token tensors, and from the dense blocks that hold one
+matrix for each chunk and head."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.core.layout import VECTOR_BYTES, starts_rows_on_vectors
-from samebits.core.triton import aligned_start, disguised, undisguised
+from samebits.core.triton import aligned_start, disguised, next_power_of_2, undisguised
 from samebits.linattn import contract
 
 CHUNK = tl.constexpr(contract.CHUNK)
-# Of a product's operands. ptxas 12.8 can miscompile a kernel that mixes narrower ones with these.
+# The width of a product's operands. ptxas 12.8 can miscompile a kernel that mixes in narrower ones.
 COLUMNS = tl.constexpr(64)
 
 
@@ -26,11 +27,12 @@ class View(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Rows below `held` are in a cache's slot. The rest, to `count`, are tokens `token + row`."""
+    """Rows below `cached` are in the cache's slot. The others, up to `count`, are the call's tokens
+    `token + row`."""
 
     batch: Any
     token: Any
-    held: Any
+    cached: Any
     count: Any
     slot: Any
 
@@ -56,7 +58,7 @@ def pool_view(pool: Tensor) -> View:
 
 def block_for(width: int, most: int = 256) -> int:
     """A power of two that tensor cores take."""
-    return min(most, max(COLUMNS.value, 1 << (width - 1).bit_length()))
+    return min(most, max(COLUMNS.value, next_power_of_2(width)))
 
 
 @triton.jit
@@ -83,51 +85,51 @@ def _new_rows(
 ) -> tl.tuple:
     first = address(x, chunk.batch, chunk.token, head, WIDTH)
     rows = first + row * _stride(x.token_stride, x.data, WIDTH).to(tl.int32)
-    return rows, (row >= chunk.held) & (row < chunk.count)
+    return rows, (row >= chunk.cached) & (row < chunk.count)
 
 
 @triton.jit
 def load_rows(
-    x: View, held: View, chunk: Chunk, head: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+    x: View, cached: View, chunk: Chunk, head: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """`[CHUNK, columns]`, with zeros wherever the chunk has nothing."""
     row, column = tl.arange(0, CHUNK)[:, None], column[None, :]
     rows, new = _new_rows(x, chunk, head, row, WIDTH)
     tile = tl.load(rows + column, mask=new & (column < WIDTH), other=0.0)
-    if held is not None:
-        rows, old = address(held, chunk.slot, row, head, WIDTH), row < chunk.held
+    if cached is not None:
+        rows, old = address(cached, chunk.slot, row, head, WIDTH), row < chunk.cached
         kept = tl.load(rows + column, mask=old & (column < WIDTH), other=0.0)
         tile = tl.where(old, kept, tile.to(kept.dtype))
     return tile
 
 
 @triton.jit
-def load_scalars(x: View, held: View, chunk: Chunk, head: tl.tensor) -> tl.tensor:
+def load_scalars(x: View, cached: View, chunk: Chunk, head: tl.tensor) -> tl.tensor:
     """`[CHUNK]` in float32, of a tensor with one value a head."""
     row = tl.arange(0, CHUNK)
     rows, new = _new_rows(x, chunk, head, row, 1)
     values = tl.load(rows, mask=new, other=0.0).to(tl.float32)
-    if held is not None:
-        old = row < chunk.held
-        values = tl.where(old, tl.load(address(held, chunk.slot, row, head, 1), mask=old), values)
+    if cached is not None:
+        old = row < chunk.cached
+        values = tl.where(old, tl.load(address(cached, chunk.slot, row, head, 1), mask=old), values)
     return values
 
 
 @triton.jit
 def load_factors(
     x: View,
-    held: View,
+    cached: View,
     chunk: Chunk,
     head: tl.tensor,
     column: tl.tensor,
     WIDTH: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
 ) -> tl.tensor:
-    """b or w in float32: `[CHUNK, columns]`, or `[CHUNK, 1]` where both are beta."""
+    """GDN-2's b or w as `[CHUNK, columns]`, or else beta as `[CHUNK, 1]`. In float32."""
     if PER_CHANNEL:
-        factors = load_rows(x, held, chunk, head, column, WIDTH).to(tl.float32)
+        factors = load_rows(x, cached, chunk, head, column, WIDTH).to(tl.float32)
     else:
-        factors = load_scalars(x, held, chunk, head)[:, None]
+        factors = load_scalars(x, cached, chunk, head)[:, None]
     return factors
 
 

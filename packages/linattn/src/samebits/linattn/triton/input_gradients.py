@@ -1,11 +1,11 @@
-"""From the gradients of the recurrence's terms to those of a call's inputs."""
+"""The backward of the fused options, and the sums over grouped heads and over partial results."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from samebits.core.triton import Kernel
-from samebits.linattn.triton.features import (
+from samebits.linattn.triton.inputs import (
     Activation,
     activation_arguments,
     dense,
@@ -20,33 +20,31 @@ from samebits.linattn.triton.plan import Plan, load_sequence
 from samebits.linattn.triton.tiles import View
 
 
-def finish_key_gradient(x: Tensor, parts: Tensor, out: Tensor, normalize: bool) -> None:
+def norm_backward(x: Tensor, parts: Tensor, out: Tensor, normalize: bool) -> None:
     """`parts` has a head for each value head. Without groups it may be `out` itself."""
     group = parts.shape[2] // x.shape[2]
     if x.numel() and (normalize or group > 1):
         grid, arguments = token_launch(x)
-        _finish_key_gradient(
-            grid, **arguments, parts=parts, group=group, out=out, NORMALIZE=normalize
-        )
+        _norm_backward(grid, **arguments, parts=parts, group=group, out=out, NORMALIZE=normalize)
 
 
-def finish_gate_gradient(
+def activation_backward(
     x: Tensor,
     parts: Tensor,
     out: Tensor,
     activation: Activation,
     plan: Plan,
-    of_log_rate: Tensor | None = None,
-    of_bias: Tensor | None = None,
+    grad_log_rate: Tensor | None = None,
+    grad_bias: Tensor | None = None,
 ) -> None:
     """`parts` is like x, or for one value a head, `[B, T, HV, terms to add]`."""
     grid, arguments = token_launch(x)
     sums = None
-    if of_log_rate is not None or of_bias is not None:
+    if grad_log_rate is not None or grad_bias is not None:
         tiles = grid[0] // arguments["heads"]
         sums = x.new_empty((tiles, *x.shape[2:], 2), dtype=torch.float32)
     if x.numel():
-        _finish_gate_gradient(
+        _activation_backward(
             grid,
             **arguments,
             **activation_arguments(x, activation),
@@ -59,14 +57,14 @@ def finish_gate_gradient(
         )
     if sums is not None:
         by_rate, by_bias = sums.sum(0).unbind(-1)
-        if of_log_rate is not None:
-            of_log_rate.copy_(by_rate.reshape(len(of_log_rate), -1).sum(1))
-        if of_bias is not None:
-            of_bias.copy_(by_bias.reshape(of_bias.shape))
+        if grad_log_rate is not None:
+            grad_log_rate.copy_(by_rate.reshape(len(grad_log_rate), -1).sum(1))
+        if grad_bias is not None:
+            grad_bias.copy_(by_bias.reshape(grad_bias.shape))
 
 
 @Kernel
-def _finish_key_gradient(
+def _norm_backward(
     x: View,
     count: tl.int64,
     tokens: tl.int64,
@@ -79,6 +77,7 @@ def _finish_key_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Grid: as for `token_tile`. Sums a group's heads, then goes back through the norm."""
     tile, row, column, inside = token_tile(x, count, tokens, heads, WIDTH, ROWS, COLUMNS)
     grad = tl.zeros_like(tile)
     for member in range(group):
@@ -92,7 +91,7 @@ def _finish_key_gradient(
 
 
 @Kernel
-def _finish_gate_gradient(
+def _activation_backward(
     x: View,
     count: tl.int64,
     tokens: tl.int64,
@@ -112,8 +111,8 @@ def _finish_gate_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`sums` gets this tile's share of the gradients of the rate's logarithm and of the bias."""
-    count -= load_sequence(sequences, tail).length  # no chunk wrote the padding's parts
+    """Grid: as for `token_tile`. `sums` gets its part of the gradients of A_log and dt_bias."""
+    count -= load_sequence(sequences, tail).length  # the padding's parts were never written
     tile, row, column, inside = token_tile(x, count, tokens, heads, WIDTH, ROWS, COLUMNS)
     grad = tl.zeros_like(tile)
     for part in tl.static_range(PARTS):
@@ -121,13 +120,13 @@ def _finish_gate_gradient(
     if KIND != "log":
         rate, a = rate_and_argument(tile, log_rates, biases, heads, column, WIDTH, PER_RATE)
         if KIND == "softplus":
-            of_rate = tl.where(grad != 0, grad * -rate * softplus(a), 0.0)  # a may be infinite
+            rate_terms = tl.where(grad != 0, grad * -rate * softplus(a), 0.0)  # a may be infinite
             grad *= -rate * sigmoid(a)
         else:
             grad *= bound * rate * sigmoid(rate * a) * sigmoid(-rate * a)
-            of_rate = tl.where(grad != 0, grad * a, 0.0)
+            rate_terms = tl.where(grad != 0, grad * a, 0.0)
         if sums is not None:
             place = sums + (tl.program_id(0).to(tl.int64) * WIDTH + column) * 2
-            tl.store(place, tl.sum(of_rate, 0)[None, :], mask=column < WIDTH)
+            tl.store(place, tl.sum(rate_terms, 0)[None, :], mask=column < WIDTH)
             tl.store(place + 1, tl.sum(grad, 0)[None, :], mask=column < WIDTH)
     tl.store(dense(out, row, column, WIDTH), grad, mask=inside)

@@ -1,4 +1,4 @@
-"""The fused options, as passes over tokens: the norm of q and k, the gates, and beta's sigmoid."""
+"""The fused options, as kernels over tokens: the norm of q and k, the gate and beta's sigmoid."""
 
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ _EPSILON = tl.constexpr(contract.NORM_EPSILON)
 _TILE = 2048
 
 
-class Features(NamedTuple):
-    """The terms of the recurrence. Where the rule has a beta, b and w are both that."""
+class Inputs(NamedTuple):
+    """The inputs after the fused options. Where the rule has a beta, b and w are both that."""
 
     q: Tensor
     k: Tensor
@@ -44,10 +44,10 @@ def beta_activation(call: Call) -> Activation:
     return Activation("sigmoid" if call.beta_range else "log", call.beta_range)
 
 
-def features_of(call: Call) -> Features:
+def activated_inputs(call: Call) -> Inputs:
     q, k = (_normalized(x) if call.normalize else x for x in (call.q, call.k))
     g, b = _activated(call.g, gate_activation(call)), _activated(call.b, beta_activation(call))
-    return Features(q, k, call.v, g, b, b if call.w is None else call.w)
+    return Inputs(q, k, call.v, g, b, b if call.w is None else call.w)
 
 
 def token_launch(x: Tensor) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -168,6 +168,7 @@ def _normalize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Grid: as for `token_tile`."""
     tile, row, column, inside = token_tile(x, count, tokens, heads, WIDTH, ROWS, COLUMNS)
     tl.store(dense(out, row, column, WIDTH), tile * inverse_norm(tile), mask=inside)
 
@@ -188,6 +189,7 @@ def _activate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Grid: as for `token_tile`."""
     tile, row, column, inside = token_tile(x, count, tokens, heads, WIDTH, ROWS, COLUMNS)
     rate, a = rate_and_argument(tile, log_rates, biases, heads, column, WIDTH, PER_RATE)
     result = -rate * softplus(a) if KIND == "softplus" else bound * sigmoid(rate * a)
