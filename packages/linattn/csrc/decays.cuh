@@ -1,17 +1,17 @@
-// A chunk's decays. Each is the decay over some span of rows, so none can overflow, and none that
-// row t's output uses depends on a later row.
+// The decays within a chunk. Each is a product over a span of rows, never a quotient, so none can
+// overflow. None that row t's output uses depends on a later row.
 #pragma once
 
-#include "features.cuh"
+#include "inputs.cuh"
 
 namespace samebits::linattn {
 
-// For one gate a head: one warp's running sum, in base 2, for the rows of RowScalars.
-struct HeadDecays {
-  float2 exponent;  // from the chunk's start through each row
+// For a scalar gate: one warp's cumulative sum of log2 decays, with two rows a lane.
+struct ScalarGateDecays {
+  float2 cumsum;  // from the chunk's start through each row
   float total;
 
-  __device__ __forceinline__ HeadDecays(const float2& gates, int rows) {
+  __device__ __forceinline__ ScalarGateDecays(const float2& gates, int rows) {
     const auto floored = [](float gate) {
       return (gate < kGateFloor ? kGateFloor : gate) * kLog2E;
     };
@@ -19,73 +19,74 @@ struct HeadDecays {
     float before = 0, span = first + second;
 #pragma unroll
     for (int mask = 1; mask < 32; mask *= 2) {
-      const float sibling = from_lane_xor(span, mask);
+      const float sibling = shfl_xor(span, mask);
       if (lane() & mask) before += sibling;
       span += sibling;
     }
-    exponent.x = before + first, exponent.y = exponent.x + second;
-    total = __shfl_sync(~0u, rows % 2 ? exponent.x : exponent.y, (rows - 1) / 2);
+    cumsum.x = before + first, cumsum.y = cumsum.x + second;
+    total = __shfl_sync(~0u, rows % 2 ? cumsum.x : cumsum.y, (rows - 1) / 2);
   }
 
-  __device__ __forceinline__ float2 through(float factor) const {
-    return {fast_exp2(exponent.x) * factor, fast_exp2(exponent.y) * factor};
+  __device__ __forceinline__ float2 from_start(float factor) const {
+    return {fast_exp2(cumsum.x) * factor, fast_exp2(cumsum.y) * factor};
   }
 
-  __device__ __forceinline__ float2 after(const float2& factors) const {
-    return {fast_exp2(total - exponent.x) * factors.x, fast_exp2(total - exponent.y) * factors.y};
+  __device__ __forceinline__ float2 to_end(const float2& factors) const {
+    return {fast_exp2(total - cumsum.x) * factors.x, fast_exp2(total - cumsum.y) * factors.y};
   }
 };
 
-// Block b of the decays from each column's row to each of this warp's rows. Above the diagonal it
-// is to be masked by a select.
-__device__ __forceinline__ Block pair_decays(const float* exponents, int b) {
-  const Block earlier = by_column(exponents, b);
-  return block_of(
-      [&](int i) { return fast_exp2(exponents[16 * warp() + block_row(i)] - earlier.x[i]); });
+// Fragment b of the decays from row j to row t, at [t, j]. The caller must mask the part above the
+// diagonal with a select, since it may be inf.
+__device__ __forceinline__ AccFragment pair_decays(const float* g_cumsum, int b) {
+  const AccFragment earlier = broadcast_columns(g_cumsum, b);
+  return make_acc(
+      [&](int i) { return fast_exp2(g_cumsum[16 * warp() + frag_row(i)] - earlier.x[i]); });
 }
 
-// For one gate a channel. Two rows meet at the level of the highest bit in which they differ: they
-// lie in neighbouring runs of 2^level rows, so their decay is that from the earlier row to its
-// run's end, times that from there through the later row.
+// For channel gates, the decay between two rows depends on the channel, so it has to go into the
+// operands of a product. A pair's level is the highest bit in which its rows differ. The two rows
+// then lie in neighbouring segments of 2^level rows, and both are decayed to the boundary between
+// those. One product serves all pairs of a level.
 //
-// `Rows` says where a thread's eight values lie: bit `level` of the row is bit `lane_mask(level)`
-// of the lane, or else bit `value_mask(level)` of the value's number.
+// `Rows` describes the layout of a thread's eight values: bit `level` of the row is bit
+// `lane_mask(level)` of the lane, or else bit `value_mask(level)` of the value's index.
 template <typename Rows>
-struct Runs {
-  Block total;  // the decay over each row's whole run
+struct SegmentDecays {
+  AccFragment total;  // the decay over each row's whole segment
 
   static __device__ __forceinline__ bool is_later(int level, int i) {
     return (lane() & Rows::lane_mask(level)) || (i & Rows::value_mask(level));
   }
 
-  static __device__ __forceinline__ Block choose(int level, const Block& later,
-                                                 const Block& earlier) {
+  static __device__ __forceinline__ AccFragment choose(int level, const AccFragment& later,
+                                                       const AccFragment& earlier) {
     const bool later_lane = is_later(level, 0);
-    return block_of([&](int i) {
+    return make_acc([&](int i) {
       return later_lane || (i & Rows::value_mask(level)) ? later.x[i] : earlier.x[i];
     });
   }
 
-  // Doubles the runs, from 2^level rows. `after` stays decayed to its run's end, and each of
-  // `through` from its start.
+  // Merges pairs of segments of 2^level rows. `to_end` stays decayed to its segment's end, and each
+  // of `from_start` from its start.
   template <typename... Blocks>
-  __device__ __forceinline__ void merge(int level, Block& after, Blocks&... through) {
-    const int same_run = level > 0 ? Rows::value_mask(0) : 0;  // saves shuffles
+  __device__ __forceinline__ void merge(int level, AccFragment& to_end, Blocks&... from_start) {
+    const int same_segment = level > 0 ? Rows::value_mask(0) : 0;  // saves shuffles
     const bool later_lane = is_later(level, 0);
-    Block sibling;
+    AccFragment sibling;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (Rows::lane_mask(level)) {
-        sibling.x[i] = i & same_run ? sibling.x[i ^ same_run]
-                                    : from_lane_xor(total.x[i], Rows::lane_mask(level));
-        multiply_if(!later_lane, after.x[i], sibling.x[i]);
-        (multiply_if(later_lane, through.x[i], sibling.x[i]), ...);
+        sibling.x[i] = i & same_segment ? sibling.x[i ^ same_segment]
+                                        : shfl_xor(total.x[i], Rows::lane_mask(level));
+        multiply_if(!later_lane, to_end.x[i], sibling.x[i]);
+        (multiply_if(later_lane, from_start.x[i], sibling.x[i]), ...);
       } else {
         sibling.x[i] = total.x[i ^ Rows::value_mask(level)];
         if (i & Rows::value_mask(level)) {
-          ((through.x[i] *= sibling.x[i]), ...);
+          ((from_start.x[i] *= sibling.x[i]), ...);
         } else {
-          after.x[i] *= sibling.x[i];
+          to_end.x[i] *= sibling.x[i];
         }
       }
     }
@@ -93,6 +94,6 @@ struct Runs {
   }
 };
 
-constexpr int kBlockLevels = 4;  // those within 16 rows
+constexpr int kBlockLevels = 4;  // the levels within 16 rows
 
 }  // namespace samebits::linattn

@@ -3,6 +3,7 @@
 
 #include "linattn.h"
 #include "samebits/launch.cuh"
+#include "samebits/memory.cuh"
 
 namespace samebits::linattn {
 
@@ -32,7 +33,5 @@ inline int multiprocessors(Stream stream) {
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, stream.device));
   return count;
 }
-
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace samebits::linattn

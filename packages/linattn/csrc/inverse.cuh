@@ -1,36 +1,39 @@
-// From a chunk's pairs of rows to its `scores` and `inverse`. Each warp has 16 rows of both.
+// Stores a chunk's a_qk, and inverts I - a_kk. Each warp has 16 rows of both.
 //
-// reads[t, j] = q_t . k_j and erases[t, j] = e_t . k_j, both decayed from j to t, and times beta_j.
-// The eraser e comes negated, and the inverse is that of I - erases. It comes by substitution, in
-// which every value is an entry of the result, so nothing grows on repeated keys.
+//   a_qk[t, j] = q_t . k_write_j  for j <= t        a_kk[t, j] = -k_erase_t . k_write_j  for j < t
+//
+// Both are decayed from j to t. The inverse comes by forward substitution, in which every value is
+// an entry of the result, so nothing grows on repeated keys.
 #pragma once
 
+#include "overflow.cuh"
 #include "stage.cuh"
 
 namespace samebits::linattn {
 
-// These keep block b of warp `own`'s rows, for b <= own. Blocks above the diagonal stay zero.
+// These two store fragment b of a warp's rows, for b <= warp_id. The others stay zero.
 template <typename T>
-__device__ __forceinline__ void keep_reads(CommonStage& stage, int own, int b, Block reads) {
-  if (b == own) reads = lower_triangle(reads, 0);
-  stage.scores.store(own, b, rounded<T>(reads));
+__device__ __forceinline__ void store_a_qk(CommonStage& stage, int warp_id, int b,
+                                           AccFragment a_qk) {
+  if (b == warp_id) a_qk = lower_triangle(a_qk, 0);
+  stage.a_qk.store(warp_id, b, downcast<T>(a_qk));
 }
 
-__device__ __forceinline__ void keep_erases(CommonWorkspace& work, int own, int b,
-                                            const Block& erases) {
-  if (b != own) return work.lower.store(own, b, rounded<__half>(erases));
+__device__ __forceinline__ void store_a_kk(CommonProducerStorage& scratch, int warp_id, int b,
+                                           const AccFragment& a_kk) {
+  if (b != warp_id) return scratch.a_kk.store(warp_id, b, downcast<__half>(a_kk));
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
-    float* pair = &work.diagonal[b][block_row(i)][block_column(i)];
-    *reinterpret_cast<float2*>(pair) = {erases.x[i], erases.x[i + 1]};
+    float* pair = &scratch.diagonal[b][frag_row(i)][frag_column(i)];
+    *reinterpret_cast<float2*>(pair) = {a_kk.x[i], a_kk.x[i + 1]};
   }
 }
 
-// A lane solves for one column, and reads only what is below the diagonal. It goes on from each
-// entry as rounded, so that later ones make up for the error: on repeated keys all errors would
-// otherwise have one sign, and add up in the state.
+// Each lane solves for one column. It continues from each entry as rounded to T, so that later
+// entries make up for the error. On repeated keys the errors would otherwise all have one sign, and
+// add up in the state.
 template <typename T>
-__device__ __forceinline__ Block invert_diagonal_block(float (&block)[16][20]) {
+__device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][20]) {
   __syncwarp();
   float column[16];
 #pragma unroll
@@ -45,7 +48,7 @@ __device__ __forceinline__ Block invert_diagonal_block(float (&block)[16][20]) {
         if (j + i < row) column[row] = fmaf(entries[i], column[j + i], column[row]);
       }
     }
-    column[row] = unpack<T>(pack<T>(0, column[row])).y;
+    column[row] = unpack_pair<T>(pack_pair<T>(0, column[row])).y;
   }
   __syncwarp();
   if (lane() < 16) {
@@ -53,30 +56,36 @@ __device__ __forceinline__ Block invert_diagonal_block(float (&block)[16][20]) {
     for (int row = 0; row < 16; ++row) block[row][lane()] = column[row];
   }
   __syncwarp();
-  return block_of([&](int i) { return block[block_row(i)][block_column(i)]; });
+  return make_acc([&](int i) { return block[frag_row(i)][frag_column(i)]; });
 }
 
-// Leftwards from the diagonal: X[i, j] = (sum of X[i, m] erases[m, j] for m > j) X[j, j].
+// The diagonal blocks first, then each block row from right to left:
+//
+//   X[i, j] = (sum of X[i, m] a_kk[m, j] for m > j) X[j, j]
 template <typename T>
-__device__ __forceinline__ void invert(CommonStage& stage, CommonWorkspace& work) {
-  const int i = uniform(warp());
-  const Block diagonal = invert_diagonal_block<T>(work.diagonal[i]);
-  Fragment solved[4] = {rounded<__half>(diagonal)};  // by distance from the diagonal
-  work.lower.store(i, i, solved[0]);
-  stage.inverse.store(i, i, rounded<T>(diagonal));
-  sync_warpgroup();
+__device__ __forceinline__ void invert(CommonStage& stage, CommonProducerStorage& scratch) {
+  const int i = warp_uniform(warp());
+  const AccFragment diagonal = invert_diagonal_block<T>(scratch.diagonal[i]);
+  Fragment solved[4] = {downcast<__half>(diagonal)};  // by distance from the diagonal
+  scratch.a_kk.store(i, i, solved[0]);
+  stage.inverse.store(i, i, downcast<T>(diagonal));
+  warpgroup_sync();
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {
     const int j = i - distance;
     if (j < 0) break;
-    Block sum{}, entry{};
+    AccFragment sum{}, entry{};
+    // The zeros of X[i, i] must not meet a later row's overflow, which spoils only its own row.
+    const Fragment own_rows = scratch.a_kk.load(i, j);
+    warp_gemm<__half>(sum, solved[0], saturate(scratch.a_kk.load_transposed(i, j)));
 #pragma unroll
-    for (int nearer = 0; nearer < distance; ++nearer) {
-      add_product<__half>(sum, solved[nearer], work.lower.load_transposed(i - nearer, j));
+    for (int nearer = 1; nearer < distance; ++nearer) {
+      warp_gemm<__half>(sum, solved[nearer], scratch.a_kk.load_transposed(i - nearer, j));
     }
-    add_product<__half>(entry, rounded<__half>(sum), work.lower.load_transposed(j, j));
-    solved[distance] = rounded<__half>(entry);
-    stage.inverse.store(i, j, rounded<T>(entry));
+    const Fragment left = nan_unless_finite(downcast<__half>(sum), own_rows);
+    warp_gemm<__half>(entry, left, scratch.a_kk.load_transposed(j, j));
+    solved[distance] = downcast<__half>(entry);
+    stage.inverse.store(i, j, downcast<T>(entry));
   }
 }
 

@@ -1,124 +1,129 @@
-// The frame that both scans share. A block's producer warpgroups prepare chunks into a ring of
-// stages, running ahead even into the next job. Each of its consumer warpgroups carries 64 rows of
-// the V x K state through them.
+// The scan kernel, forward and backward. A `Step` supplies the consumers' arithmetic.
+//
+// Grid: one CTA for each work tile (a sequence and a head), or one for several short ones. In
+// decode, one more CTA for each sequence appends its new row to the cache.
+//
+// Warpgroups 0 and 1, the consumers: each keeps 64 rows of the V x K state in registers, and takes
+// them through the chunks in order.
+//
+// Warpgroup 2, and 3 for GDN, the producers: they load a chunk, apply the norm and gates, and put
+// a_qk and the inverse into a pipeline stage. They run ahead, even into the next work tile.
 #pragma once
 
-#include "prepare.cuh"
-#include "step.cuh"
+#include "samebits/sm90/pipeline.cuh"
+#include "scan_consumer.cuh"
+#include "scan_producer.cuh"
 
 namespace samebits::linattn {
 
-constexpr int kConsumers = kPanels;
+constexpr int kConsumers = kHeadTiles;
 
-// One gate a head is light on registers and shared memory, so two producers take turns.
+// A scalar gate needs fewer registers and less shared memory, so two producers take turns.
 template <Rule kRule>
-struct Roles {
-  static constexpr bool kLight = kRule == Rule::kGdn;
-  static constexpr int kProducers = kLight ? 2 : 1, kStages = kProducers + 1;
-  static constexpr int kThreads = (kConsumers + kProducers) * kWarpgroup;
-  static constexpr int kRegisters = kLight ? 128 : 168;  // at the launch
-  static constexpr int kConsumerRegisters = kLight ? 160 : 168,
-                       kProducerRegisters = kLight ? 96 : 168;
+struct ScanTraits {
+  static constexpr bool kScalarGate = kRule == Rule::kGdn;
+  static constexpr int kProducers = kScalarGate ? 2 : 1, kStages = kProducers + 1;
+  static constexpr int kThreads = (kConsumers + kProducers) * kWarpgroupThreads;
+  static constexpr int kRegisters = kScalarGate ? 128 : 168;  // at the launch
+  static constexpr int kConsumerRegisters = kScalarGate ? 160 : 168,
+                       kProducerRegisters = kScalarGate ? 96 : 168;
 
-  // When reading states is much of the work, as in decode, they land in the third stage.
-  static __device__ __forceinline__ bool lands(const Scan& scan, const Schedule& schedule) {
-    return kLight && schedule.is_short && scan.first;
+  // When loading states is much of the work, as in decode, the last stage becomes a prefetch buffer
+  // for them.
+  static __device__ __forceinline__ bool prefetches_states(const ScanParams& scan,
+                                                           const Schedule& schedule) {
+    return kScalarGate && schedule.is_short && scan.state_in;
   }
 };
 
 template <Rule kRule>
-struct Ring {
-  static constexpr int kStages = Roles<kRule>::kStages;
+struct ScanStorage {
+  static constexpr int kStages = ScanTraits<kRule>::kStages;
 
   Stage<kRule> stages[kStages];
-  Workspace<kRule> workspaces[Roles<kRule>::kProducers];
-  Barrier filled[kStages], emptied[kStages];
-  Jobs jobs;
+  ProducerStorage<kRule> producers[ScanTraits<kRule>::kProducers];
+  Pipeline<kStages> pipeline;
+  WorkList work_list;
 
-  __device__ __forceinline__ Landing& landing() {
-    static_assert(sizeof(Landing) * 4 * kConsumers <= sizeof(CommonStage));
-    return reinterpret_cast<Landing*>(&stages[kStages - 1])[thread() / 32];
+  __device__ __forceinline__ StatePrefetchBuffer& prefetch_buffer() {
+    static_assert(sizeof(StatePrefetchBuffer) * 4 * kConsumers <= sizeof(CommonStage));
+    return reinterpret_cast<StatePrefetchBuffer*>(&stages[kStages - 1])[thread_index() / 32];
   }
-};
-
-// Counts a block's chunks, modulo two laps of the ring.
-struct Turn {
-  int stages, count = 0;
-
-  __device__ __forceinline__ int lap() const { return count >= stages; }
-  __device__ __forceinline__ int stage() const { return count - (lap() ? stages : 0); }
-  __device__ __forceinline__ void advance() { count = count + 1 == 2 * stages ? 0 : count + 1; }
 };
 
 template <typename T, Rule kRule, typename Step>
-__device__ __forceinline__ void produce(Ring<kRule>& ring, Turn turn, int producer,
-                                        const Call& call, const Cache& cache, const Scan& scan,
-                                        const Schedule& schedule) {
-  for (int at = 0; Jobs::has(schedule, at); ++at) {
-    const Job& job = ring.jobs.list[at];
-    for (int done = 0; uniform(done < job.chunks); ++done, turn.advance()) {
-      if (turn.count % Roles<kRule>::kProducers != producer) continue;
-      const int step = Step::kBackward ? job.chunks - 1 - done : done;
-      const auto claim = [&] { ring.emptied[turn.stage()].wait(turn.lap() ^ 1); };
-      prepare<T, kRule, Step>(ring.stages[turn.stage()], ring.workspaces[producer], call, cache,
-                              scan.input, job, step, schedule.panels, claim);
-      ring.filled[turn.stage()].arrive();
+__device__ __forceinline__ void produce(ScanStorage<kRule>& smem, PipelineState pipe, int producer,
+                                        const Call& call, const Cache& cache,
+                                        const ScanParams& scan, const Schedule& schedule) {
+  for (int at = 0; WorkList::has(schedule, at); ++at) {
+    const WorkTile& work = smem.work_list.list[at];
+    for (int done = 0; warp_uniform(done < work.chunks); ++done, pipe.advance()) {
+      if (pipe.count % ScanTraits<kRule>::kProducers != producer) continue;
+      const int step = Step::kBackward ? work.chunks - 1 - done : done;
+      const auto acquire_stage = [&] { smem.pipeline.producer_acquire(pipe); };
+      produce_stage<T, kRule, Step>(smem.stages[pipe.index()], smem.producers[producer], call,
+                                    cache, scan.input, work, step, schedule.value_tiles,
+                                    acquire_stage);
+      smem.pipeline.producer_commit(pipe);
     }
   }
 }
 
 template <typename T, Rule kRule, typename Step>
-__device__ __forceinline__ void consume(Ring<kRule>& ring, Turn turn, int consumer,
-                                        const Call& call, const Cache& cache, const Scan& scan,
-                                        const Schedule& schedule) {
+__device__ __forceinline__ void consume(ScanStorage<kRule>& smem, PipelineState pipe, int consumer,
+                                        const Call& call, const Cache& cache,
+                                        const ScanParams& scan, const Schedule& schedule) {
   const Sizes& sizes = call.sizes;
-  const bool lands = Roles<kRule>::lands(scan, schedule);
-  const auto place_of = [&](int at, int step = 0) {
-    return Place{sizes, scan, ring.jobs.list[at], consumer, step};
+  const bool prefetches_states = ScanTraits<kRule>::prefetches_states(scan, schedule);
+  const auto context_of = [&](int at, int step = 0) {
+    return ChunkContext{sizes, scan, smem.work_list.list[at], consumer, step};
   };
-  const auto start_landing = [&](int at) {
-    if (!lands || !Jobs::has(schedule, at)) return;
-    const Place place = place_of(at);
-    if (place.job.first) ring.landing().start_copy(sizes, place.job.first, place.top());
+  const auto prefetch_state = [&](int at) {
+    if (!prefetches_states || !WorkList::has(schedule, at)) return;
+    const ChunkContext context = context_of(at);
+    if (context.work.state_in)
+      smem.prefetch_buffer().issue_load(sizes, context.work.state_in, context.value_start());
   };
-  const auto take_stage = [&](auto step) {
-    ring.filled[turn.stage()].wait(turn.lap());
-    step(ring.stages[turn.stage()]);
-    ring.emptied[turn.stage()].arrive();
-    turn.advance();
+  const auto with_next_stage = [&](auto step) {
+    smem.pipeline.consumer_wait(pipe);
+    step(smem.stages[pipe.index()]);
+    smem.pipeline.consumer_release(pipe);
+    pipe.advance();
   };
 
-  start_landing(0);
-  for (int at = 0; Jobs::has(schedule, at); ++at) {
-    const Job& job = ring.jobs.list[at];
-    if (job.sequence.slot < 0) place_of(at).template fill_output<T>();
+  prefetch_state(0);
+  for (int at = 0; WorkList::has(schedule, at); ++at) {
+    const WorkTile& work = smem.work_list.list[at];
+    if (work.sequence.slot < 0) context_of(at).template fill_output<T>();
     State state;
-    if (lands && uniform(job.first != nullptr)) {
-      state.load(ring.landing());
+    if (prefetches_states && warp_uniform(work.state_in != nullptr)) {
+      state.load(smem.prefetch_buffer());
     } else {
-      state.fill(job.sequence.filler());
-      if (job.first) state.load(sizes, job.first, place_of(at).top());
+      state.fill(work.sequence.fill_value());
+      if (work.state_in) state.load(sizes, work.state_in, context_of(at).value_start());
     }
-    start_landing(at + 1);
+    prefetch_state(at + 1);
 
-    const int carried = uniform(kGivesOutput<Step> ? job.carried : job.chunks);
+    const int state_steps = warp_uniform(kWritesOutput<Step> ? work.state_steps : work.chunks);
     for (int done = 0;; ++done) {
-      const Place place = place_of(at, Step::kBackward ? job.chunks - 1 - done : done);
-      float* keeper = Step::kBackward ? nullptr : place.keeper_of_state(cache);
-      if (__builtin_expect(keeper != nullptr, false)) state.store(sizes, keeper, place.top());
-      if (done == carried) break;
-      take_stage([&](Stage<kRule>& stage) { Step::template run<T>(state, stage, place); });
+      const ChunkContext context = context_of(at, Step::kBackward ? work.chunks - 1 - done : done);
+      float* destination = Step::kBackward ? nullptr : context.state_destination(cache);
+      if (__builtin_expect(destination != nullptr, false))
+        state.store(sizes, destination, context.value_start());
+      if (done == state_steps) break;
+      with_next_stage([&](Stage<kRule>& stage) { Step::template run<T>(state, stage, context); });
     }
-    if constexpr (kGivesOutput<Step>) {
-      if (uniform(carried < job.chunks)) {
-        take_stage([&](Stage<kRule>& stage) {
-          Step::template run_last<T>(state, stage, place_of(at, carried));
+    if constexpr (kWritesOutput<Step>) {
+      if (warp_uniform(state_steps < work.chunks)) {
+        with_next_stage([&](Stage<kRule>& stage) {
+          Step::template run_output_only<T>(state, stage, context_of(at, state_steps));
         });
         continue;
       }
     }
-    if (scan.last && job.number < sizes.sequences) {
-      state.store(sizes, state_at(scan.last, sizes, job.number, job.head), place_of(at).top());
+    if (scan.state_out && work.number < sizes.sequences) {
+      state.store(sizes, state_at(scan.state_out, sizes, work.number, work.head),
+                  context_of(at).value_start());
     }
   }
 }
@@ -126,55 +131,56 @@ __device__ __forceinline__ void consume(Ring<kRule>& ring, Turn turn, int consum
 // Zeroes what no producer writes: the upper triangles, and channels past a narrow head's.
 template <Rule kRule>
 __device__ __forceinline__ void clear(Stage<kRule>& stage) {
-  for (int at = thread(); at < kChunk * 8; at += Roles<kRule>::kThreads) {
-    stage.scores.vectors[at] = stage.inverse.vectors[at] = uint4{};
+  for (int at = thread_index(); at < kChunk * 8; at += ScanTraits<kRule>::kThreads) {
+    stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
     if constexpr (kRule != Rule::kGdn) {
-      stage.erasers()[0].vectors[at] = stage.erasers()[1].vectors[at] = uint4{};
-      if (at < kWidest) stage.decay[at] = 0;
+      stage.k_erase_tiles()[0].vectors[at] = stage.k_erase_tiles()[1].vectors[at] = uint4{};
+      if (at < kMaxHeadDim) stage.decay[at] = 0;
     }
   }
 }
 
 template <typename T, Rule kRule, typename Step>
-__global__ void __launch_bounds__(Roles<kRule>::kThreads, 1)
+__global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
     scan_kernel(const __grid_constant__ Call call, const __grid_constant__ Cache given_cache,
-                const __grid_constant__ Scan scan, const __grid_constant__ Schedule schedule) {
-  using Role = Roles<kRule>;
+                const __grid_constant__ ScanParams scan,
+                const __grid_constant__ Schedule schedule) {
+  using Traits = ScanTraits<kRule>;
   const Cache cache = Step::kBackward ? Cache{} : given_cache;
-  if (kGivesOutput<Step> && blockIdx.x >= schedule.blocks) {
-    return hold_token<T>(call, cache, blockIdx.x - schedule.blocks, schedule.readers);
+  if (kWritesOutput<Step> && blockIdx.x >= schedule.ctas) {
+    return append_token<T>(call, cache, blockIdx.x - schedule.ctas, schedule.length_readers);
   }
-  Ring<kRule>& ring = shared_memory<Ring<kRule>>();
-  ring.jobs.read(call, cache, scan, schedule);
-  for (Stage<kRule>& stage : ring.stages) clear(stage);
-  if (thread() < Role::kStages) {
-    ring.filled[thread()].expect(kWarpgroup);
-    ring.emptied[thread()].expect(kWarpgroup * schedule.panels);
+  ScanStorage<kRule>& smem = shared_storage<ScanStorage<kRule>>();
+  smem.work_list.read(call, cache, scan, schedule);
+  for (Stage<kRule>& stage : smem.stages) clear(stage);
+  if (thread_index() < Traits::kStages) {
+    smem.pipeline.init(thread_index(), kWarpgroupThreads, kWarpgroupThreads * schedule.value_tiles);
   }
   __syncthreads();
 
-  const Turn turn{Role::kStages - Role::lands(scan, schedule)};
-  const int role = warpgroup();
-  if (role >= kConsumers) {
-    change_registers<Role::kRegisters, Role::kProducerRegisters>();
-    produce<T, kRule, Step>(ring, turn, role - kConsumers, call, cache, scan, schedule);
-    if (kGivesOutput<Step> && role == kConsumers) ring.jobs.count_tokens(cache, schedule);
+  const PipelineState pipe{Traits::kStages - Traits::prefetches_states(scan, schedule)};
+  const int warpgroup = warpgroup_index();
+  if (warpgroup >= kConsumers) {
+    warpgroup_reg_realloc<Traits::kRegisters, Traits::kProducerRegisters>();
+    produce<T, kRule, Step>(smem, pipe, warpgroup - kConsumers, call, cache, scan, schedule);
+    if (kWritesOutput<Step> && warpgroup == kConsumers)
+      smem.work_list.increment_lengths(cache, schedule);
   } else {
-    change_registers<Role::kRegisters, Role::kConsumerRegisters>();
-    if (role < schedule.panels)
-      consume<T, kRule, Step>(ring, turn, role, call, cache, scan, schedule);
+    warpgroup_reg_realloc<Traits::kRegisters, Traits::kConsumerRegisters>();
+    if (warpgroup < schedule.value_tiles)
+      consume<T, kRule, Step>(smem, pipe, warpgroup, call, cache, scan, schedule);
   }
 }
 
 template <typename Step>
-void launch_scan(const Call& call, const Cache& cache, const Scan& scan, Stream stream) {
-  const Schedule schedule = schedule_of(call, cache, stream);
-  if (schedule.jobs == 0) return;
+void launch_scan(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
+  const Schedule schedule = make_schedule(call, cache, stream);
+  if (schedule.work_tiles == 0) return;
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
-    static_assert(sizeof(Ring<kRule>) <= 227 * 1024);
-    const int holders = schedule.readers ? call.sizes.sequences : 0;
-    const Grid grid{schedule.blocks + holders, Roles<kRule>::kThreads, sizeof(Ring<kRule>)};
+    const int append_ctas = schedule.length_readers ? call.sizes.sequences : 0;
+    const Grid grid{schedule.ctas + append_ctas, ScanTraits<kRule>::kThreads,
+                    sizeof(ScanStorage<kRule>)};
     launch(scan_kernel<decltype(type), kRule, Step>, grid, stream, call, cache, scan, schedule);
   });
 }

@@ -1,68 +1,72 @@
-// Carries the state's gradient back through the same stages. With R = values - erasers S:
+// The backward scan's step; scan.cuh has the kernel. It goes from the last chunk to the first,
+// through the same stages as the forward scan. With dS the gradient of the next state:
 //
-//   dU = keys dS + scores^T dO     dR = inverse^T dU     dS = decay dS + queries^T dO - erasers^T
-//   dR
+//   grad_v_new = k_write dS + a_qk^T grad_output
+//   grad_residual = inverse^T grad_v_new
+//   dS = decay dS + q^T grad_output - k_erase^T grad_residual
 #include "scan.cuh"
 
 namespace samebits::linattn {
 namespace {
 
 struct BackwardStep {
-  static constexpr bool kBackward = true, kReads = true;
+  static constexpr bool kBackward = true, kUsesQ = true;
 
   template <typename T, Rule kRule>
-  static __device__ __forceinline__ void run(State& of_state, Stage<kRule>& stage,
-                                             const Place& place) {
-    Matrix &left = of_state.panels[0], &right = of_state.panels[1];
-    Operand after[kPanels];
-    Matrix exact_of_update = read_state<T>(of_state, after, stage.keys, stage, place);
-    Panel& upstream = stage.values[place.consumer];
+  static __device__ __forceinline__ void run(State& grad_state, Stage<kRule>& stage,
+                                             const ChunkContext& context) {
+    AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
+    OperandTile grad_state_operand[kHeadTiles];
+    AccTile grad_v_new_acc =
+        multiply_and_decay_state<T>(grad_state, grad_state_operand, stage.k_tiles, stage, context);
+    SmemTile& io_tile = stage.v_tiles[context.consumer];
     if constexpr (kRule == Rule::kGdn) {
-      // In two parts: one rounding here would be most of the initial state's error.
-      Operand high, low;
+      // As a high and a low part: one rounding here would be most of the error in the initial
+      // state's gradient.
+      OperandTile high, low;
 #pragma unroll
       for (int b = 0; b < 4; ++b) {
-        const Block exact =
-            widened<T>(upstream.load_transposed(b, warp())) * by_column(stage.query_factors, b);
-        high.block[b] = rounded<T>(exact);
-        low.block[b] = rounded<T>(exact + -widened<T>(high.block[b]));
+        const AccFragment exact =
+            upcast<T>(io_tile.load_transposed(b, warp())) * broadcast_columns(stage.q_scale, b);
+        high.frag[b] = downcast<T>(exact);
+        low.frag[b] = downcast<T>(exact + -upcast<T>(high.frag[b]));
       }
-      begin_products(high, low, left, right);
-      of_state.start_write<T>(high, stage.queries);
-      of_state.start_write<T>(low, stage.queries);
-      commit_products();
-      wait_for_products(left, right, exact_of_update);
-      scale_columns(exact_of_update, stage.key_factors);
+      warpgroup_arrive(high, low, left, right);
+      grad_state.issue_accumulate<T>(high, stage.q_tiles);
+      grad_state.issue_accumulate<T>(low, stage.q_tiles);
+      warpgroup_commit_batch();
+      warpgroup_wait<0>(left, right, grad_v_new_acc);
+      scale_columns(grad_v_new_acc, stage.k_write_scale);
     }
 
-    Operand of_output = upstream.load_transposed();
-    begin_products(exact_of_update, of_output, left, right);
-    start_product<T, kTransposed>(exact_of_update, of_output, stage.scores, kAdd);
-    if constexpr (kRule != Rule::kGdn) of_state.start_write<T>(of_output, stage.queries);
-    commit_products();
-    wait_for_products(exact_of_update, left, right);
+    OperandTile grad_output = io_tile.load_transposed();
+    warpgroup_arrive(grad_v_new_acc, grad_output, left, right);
+    warpgroup_gemm<T, Major::MN>(grad_v_new_acc, grad_output, stage.a_qk, kAccumulate);
+    if constexpr (kRule != Rule::kGdn) grad_state.issue_accumulate<T>(grad_output, stage.q_tiles);
+    warpgroup_commit_batch();
+    warpgroup_wait<0>(grad_v_new_acc, left, right);
 
-    Operand of_update = rounded<T>(exact_of_update);
-    Matrix exact_of_residual;
-    begin_products(of_update);
-    start_product<T, kTransposed>(exact_of_residual, of_update, stage.inverse, kSet);
-    commit_products();
-    wait_for_products(exact_of_residual);
+    OperandTile grad_v_new = downcast<T>(grad_v_new_acc);
+    AccTile grad_residual_acc;
+    warpgroup_arrive(grad_v_new);
+    warpgroup_gemm<T, Major::MN>(grad_residual_acc, grad_v_new, stage.inverse, kZeroInit);
+    warpgroup_commit_batch();
+    warpgroup_wait<0>(grad_residual_acc);
 
-    Operand of_residual = rounded<T>(exact_of_residual);
-    if constexpr (kRule == Rule::kGdn) scale_columns(exact_of_residual, stage.eraser_factors);
-    Operand erased = rounded<T>(exact_of_residual);
-    begin_products(erased, of_residual, left, right);
-    of_state.start_write<T>(erased, stage.erasers());
-    commit_products();
-    place.store_output(of_residual, upstream);
-    wait_for_products(left, right);
+    OperandTile grad_residual = downcast<T>(grad_residual_acc);
+    if constexpr (kRule == Rule::kGdn) scale_columns(grad_residual_acc, stage.k_erase_scale);
+    OperandTile scaled_grad_residual = downcast<T>(grad_residual_acc);
+    warpgroup_arrive(scaled_grad_residual, grad_residual, left, right);
+    grad_state.issue_accumulate<T>(scaled_grad_residual, stage.k_erase_tiles());
+    warpgroup_commit_batch();
+    context.store_output(grad_residual, io_tile);
+    warpgroup_wait<0>(left, right);
   }
 };
 
 }  // namespace
 
-void scan_backward(const Call& call, const Scan& scan, Stream stream) {
+void scan_backward(const Call& call, const ScanParams& scan, Stream stream) {
   launch_scan<BackwardStep>(call, Cache{}, scan, stream);
 }
 

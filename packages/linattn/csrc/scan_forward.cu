@@ -1,163 +1,180 @@
-// Training, prefill and decode are all this scan: a cached call replays its open chunk.
+// The forward scan's steps; scan.cuh has the kernel. Training, prefill and decode all run it: a
+// cached call recomputes its open chunk from the cached rows and the new ones.
 //
-// The state is V x K and stays in registers, so each product is the transpose of its formula in
-// stage.cuh, and its result is the next product's left operand. The step has three schedules: for
-// the output and the next state, and for either alone. Their arithmetic is the same.
+// The state is V x K and stays in registers. So each product is the transpose of its formula in
+// stage.cuh, and its result is the next product's A operand. There are three schedules of the same
+// arithmetic: for the output and the next state, for the output only, and for the state only.
+#include "overflow.cuh"
 #include "scan.cuh"
 
 namespace samebits::linattn {
 namespace {
 
 template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment residual(const Stage<kRule>& stage, const Operand& values,
-                                             const Matrix& erased, int b) {
-  const Block value = widened<T>(values.block[b]);
+__device__ __forceinline__ Fragment residual(const Stage<kRule>& stage, const OperandTile& v_tile,
+                                             const AccTile& k_state, int b) {
+  const AccFragment value = upcast<T>(v_tile.frag[b]);
   if constexpr (kRule == Rule::kGdn) {
-    return rounded<T>(fma(erased.block[b], by_column(stage.eraser_factors, b), value));
+    return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b), value));
   } else {
-    return rounded<T>(value + erased.block[b]);
+    return downcast<T>(value + k_state.frag[b]);
   }
 }
 
-// With one gate a head, the state gets its own rounding of the update.
+// With a scalar gate, k_write's row factors go into v_new before it is rounded.
 template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment to_write(const Stage<kRule>& stage, const Matrix& update,
-                                             int b) {
+__device__ __forceinline__ Fragment v_new_for_state(const Stage<kRule>& stage, const AccTile& v_new,
+                                                    int b) {
   if constexpr (kRule == Rule::kGdn) {
-    return rounded<T>(update.block[b] * by_column(stage.key_factors, b));
+    return downcast<T>(v_new.frag[b] * broadcast_columns(stage.k_write_scale, b));
   } else {
-    return rounded<T>(update.block[b]);
+    return downcast<T>(v_new.frag[b]);
   }
 }
 
+// Issues `v_new = inverse residual`, and returns the residual.
 template <typename T, Rule kRule>
-__device__ __forceinline__ void start_update(Matrix& update, const Stage<kRule>& stage,
-                                             const Operand& values, const Matrix& erased) {
-  Operand residuals = operand_of([&](int b) { return residual<T>(stage, values, erased, b); });
-  begin_products(residuals);
-  start_product<T, kAsIs>(update, residuals, stage.inverse, kSet);
-  commit_products();
+__device__ __forceinline__ OperandTile issue_v_new(AccTile& v_new, const Stage<kRule>& stage,
+                                                   const OperandTile& v_tile,
+                                                   const AccTile& k_state) {
+  OperandTile residuals =
+      make_operand([&](int b) { return residual<T>(stage, v_tile, k_state, b); });
+  warpgroup_arrive(residuals);
+  warpgroup_gemm<T, Major::K>(v_new, residuals, stage.inverse, kZeroInit);
+  warpgroup_commit_batch();
+  return residuals;
 }
 
 template <typename T>
-__device__ __forceinline__ void finish_output(const Matrix& output, Panel& values,
-                                              const Place& place) {
-  // Later rows add zeros of either sign. Adding +0 keeps that from showing.
-  place.store_output(operand_of([&](int b) { return rounded<T>(output.block[b] + Block{}); }),
-                     values);
+__device__ __forceinline__ void finish_output(const AccTile& output, SmemTile& v_tile,
+                                              const ChunkContext& context) {
+  // Later tokens add zeros of either sign. Adding +0 keeps that from changing a bit.
+  context.store_output(
+      make_operand([&](int b) { return downcast<T>(output.frag[b] + AccFragment{}); }), v_tile);
 }
 
 struct ForwardStep {
-  static constexpr bool kBackward = false, kReads = true;
+  static constexpr bool kBackward = false, kUsesQ = true;
 
-  // Registers hold only four matrices, so the residual and then the update replace the values.
+  // Registers hold only four accumulators, so the residual and then v_new go through v's tile.
   template <typename T, Rule kRule>
   static __device__ __forceinline__ void run(State& state, Stage<kRule>& stage,
-                                             const Place& place) {
-    Panel& values = stage.values[place.consumer];
-    Operand before[kPanels];
-    const Matrix erased = read_state<T>(state, before, stage.erasers(), stage, place);
-    const Operand given = values.load_transposed();
+                                             const ChunkContext& context) {
+    SmemTile& v_tile = stage.v_tiles[context.consumer];
+    OperandTile state_operand[kHeadTiles];
+    const AccTile k_state =
+        multiply_and_decay_state<T>(state, state_operand, stage.k_erase_tiles(), stage, context);
+    OperandTile v;  // with channel gates, there are registers for one fragment at a time
+    if (kRule == Rule::kGdn) v = v_tile.load_transposed();
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
-      values.store_transposed(b, warp(), residual<T>(stage, given, erased, b));
+      if (kRule != Rule::kGdn) v.frag[b] = v_tile.load_transposed(b, warp());
+      v_tile.store_transposed(b, warp(), residual<T>(stage, v, k_state, b));
     }
 
-    Matrix output = erased;  // only so that ptxas gives it the same registers
-    begin_products();
-    start_read<T>(output, before, stage.queries);
-    publish_to_tensor_cores();
-    sync_warpgroup();
-    wait_for_products(output);
+    AccTile output = k_state;  // only so that ptxas gives it the same registers
+    warpgroup_arrive();
+    issue_state_gemm<T>(output, state_operand, stage.q_tiles);
+    fence_proxy_async();
+    warpgroup_sync();
+    warpgroup_wait<0>(output);
 
-    Matrix update;
-    begin_products(output);
-    start_product<T, kTransposed, kAsIs>(update, values, stage.inverse, kSet);
-    commit_products();
-    if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.query_factors);
-    wait_for_products(update, output);
+    AccTile v_new;
+    warpgroup_arrive(output);
+    warpgroup_gemm<T, Major::MN, Major::K>(v_new, v_tile, stage.inverse, kZeroInit);
+    warpgroup_commit_batch();
+    if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.q_scale);
+    warpgroup_wait<0>(v_new, output);
 
-    Operand written;
+    OperandTile state_update;
+    const bool overflows = may_overflow<T>(v_new);
+    if (!overflows) {
 #pragma unroll
-    for (int b = 0; b < 4; ++b) {
-      if (kRule == Rule::kGdn) values.store_transposed(b, warp(), rounded<T>(update.block[b]));
-      written.block[b] = to_write<T>(stage, update, b);
-    }
-    if constexpr (kRule == Rule::kGdn) {
-      publish_to_tensor_cores();
-      sync_warpgroup();
-    }
-    begin_products(output, written, state.panels[0], state.panels[1]);
-    if constexpr (kRule == Rule::kGdn) {
-      start_product<T, kTransposed, kAsIs>(output, values, stage.scores, kAdd);
+      for (int b = 0; b < 4; ++b) {
+        v_tile.store_transposed(b, warp(), downcast<T>(v_new.frag[b]));
+        state_update.frag[b] = v_new_for_state<T>(stage, v_new, b);
+      }
     } else {
-      start_product<T, kAsIs>(output, written, stage.scores, kAdd);
+      // Backward gets v_new with its overflow, as it would by recomputing it.
+      if (context.scan.saved.v_new) context.save_v_new(downcast<T>(v_new));
+      state_update = make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
+      v_new_before_overflow<T>(v_tile, stage.inverse).mark(output);
     }
-    commit_products();
-    state.start_write<T>(written, stage.keys);
-    commit_products();
-    wait_for_products<1>(output);
-    if (place.scan.saved.updates) {
-      place.save_update(kRule == Rule::kGdn ? values.load_transposed() : written);
-    }
-    finish_output<T>(output, values, place);
-    wait_for_products(state.panels[0], state.panels[1]);
+    fence_proxy_async();
+    warpgroup_sync();
+    warpgroup_arrive(output, state_update, state.tiles[0], state.tiles[1]);
+    warpgroup_gemm<T, Major::MN, Major::K>(output, v_tile, stage.a_qk, kAccumulate);
+    warpgroup_commit_batch();
+    state.issue_accumulate<T>(state_update, stage.k_tiles);
+    warpgroup_commit_batch();
+    warpgroup_wait<1>(output);
+    if (context.scan.saved.v_new && !overflows) context.save_v_new(v_tile.load_transposed());
+    finish_output<T>(output, v_tile, context);
+    warpgroup_wait<0>(state.tiles[0], state.tiles[1]);
   }
 
-  // For a last chunk whose next state nobody wants, as in 63 of 64 decode steps.
+  // For a last chunk whose next state isn't needed, as in 63 of 64 decode steps.
   template <typename T, Rule kRule>
-  static __device__ __forceinline__ void run_last(const State& state, Stage<kRule>& stage,
-                                                  const Place& place) {
-    Panel& values = stage.values[place.consumer];
-    Operand before[kPanels] = {rounded<T>(state.panels[0]), rounded<T>(state.panels[1])};
+  static __device__ __forceinline__ void run_output_only(const State& state, Stage<kRule>& stage,
+                                                         const ChunkContext& context) {
+    SmemTile& v_tile = stage.v_tiles[context.consumer];
+    OperandTile state_operand[kHeadTiles] = {downcast<T>(state.tiles[0]),
+                                             downcast<T>(state.tiles[1])};
     // Only so that ptxas gives these two the state's registers.
-    Matrix erased = state.panels[0], output = state.panels[1], exact_update;
-    begin_products(before[0], before[1]);
-    start_read<T>(erased, before, stage.erasers());
-    start_read<T>(output, before, stage.queries);
-    const Operand given = values.load_transposed();
-    wait_for_products<1>(erased);
-    start_update<T>(exact_update, stage, given, erased);
-    wait_for_products<1>(output);
-    if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.query_factors);
-    wait_for_products(exact_update);
+    AccTile k_state = state.tiles[0], output = state.tiles[1], v_new_acc;
+    warpgroup_arrive(state_operand[0], state_operand[1]);
+    issue_state_gemm<T>(k_state, state_operand, stage.k_erase_tiles());
+    issue_state_gemm<T>(output, state_operand, stage.q_tiles);
+    const OperandTile v = v_tile.load_transposed();
+    warpgroup_wait<1>(k_state);
+    const OperandTile residuals = issue_v_new<T>(v_new_acc, stage, v, k_state);
+    warpgroup_wait<1>(output);
+    if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.q_scale);
+    warpgroup_wait<0>(v_new_acc);
 
-    Operand update = rounded<T>(exact_update);
-    begin_products(output, update);
-    start_product<T, kAsIs>(output, update, stage.scores, kAdd);
-    commit_products();
-    wait_for_products(output);
-    finish_output<T>(output, values, place);
+    OperandTile v_new = downcast<T>(v_new_acc);
+    if (may_overflow<T>(v_new_acc)) {
+      v_tile.store_transposed(residuals);
+      v_new_before_overflow<T>(v_tile, stage.inverse).mark(output);
+      v_new = v_tile.load_transposed();
+    }
+    warpgroup_arrive(output, v_new);
+    warpgroup_gemm<T, Major::K>(output, v_new, stage.a_qk, kAccumulate);
+    warpgroup_commit_batch();
+    warpgroup_wait<0>(output);
+    finish_output<T>(output, v_tile, context);
   }
 };
 
 // For a scan with no output, such as the backward's recomputation.
-struct StatesStep {
-  static constexpr bool kBackward = false, kReads = false;
+struct StateOnlyStep {
+  static constexpr bool kBackward = false, kUsesQ = false;
 
   template <typename T, Rule kRule>
   static __device__ __forceinline__ void run(State& state, Stage<kRule>& stage,
-                                             const Place& place) {
-    Operand before[kPanels];
-    const Matrix erased = read_state<T>(state, before, stage.erasers(), stage, place);
-    Matrix update;
-    start_update<T>(update, stage, stage.values[place.consumer].load_transposed(), erased);
-    wait_for_products(update);
+                                             const ChunkContext& context) {
+    OperandTile state_operand[kHeadTiles];
+    const AccTile k_state =
+        multiply_and_decay_state<T>(state, state_operand, stage.k_erase_tiles(), stage, context);
+    AccTile v_new;
+    issue_v_new<T>(v_new, stage, stage.v_tiles[context.consumer].load_transposed(), k_state);
+    warpgroup_wait<0>(v_new);
 
-    Operand written = operand_of([&](int b) { return to_write<T>(stage, update, b); });
-    begin_products(written, state.panels[0], state.panels[1]);
-    state.start_write<T>(written, stage.keys);
-    commit_products();
-    if (place.scan.saved.updates) place.save_update(rounded<T>(update));
-    wait_for_products(state.panels[0], state.panels[1]);
+    OperandTile state_update =
+        make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
+    warpgroup_arrive(state_update, state.tiles[0], state.tiles[1]);
+    state.issue_accumulate<T>(state_update, stage.k_tiles);
+    warpgroup_commit_batch();
+    if (context.scan.saved.v_new) context.save_v_new(downcast<T>(v_new));
+    warpgroup_wait<0>(state.tiles[0], state.tiles[1]);
   }
 };
 
 }  // namespace
 
-void scan_forward(const Call& call, const Cache& cache, const Scan& scan, Stream stream) {
+void scan_forward(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
   if (scan.output.data) return launch_scan<ForwardStep>(call, cache, scan, stream);
-  launch_scan<StatesStep>(call, cache, scan, stream);
+  launch_scan<StateOnlyStep>(call, cache, scan, stream);
 }
 
 }  // namespace samebits::linattn

@@ -1,5 +1,5 @@
-// Cuts a call into sequences and chunks, and moves a chunk's rows. Only this file and `plan` read
-// offsets and slots, so only they have to distrust them.
+// Cuts a call into sequences and chunks, and copies a chunk's rows. Only this file and plan.cu read
+// offsets and slots, so only they have to validate them.
 #pragma once
 
 #include "tiles.cuh"
@@ -8,27 +8,28 @@ namespace samebits::linattn {
 
 constexpr int kPadding = -1, kMalformed = -2;
 
-// Rows below `held` are in a cache's slot. The rest, to `count`, are tokens `token + row`.
+// Rows below `cached` are in the cache's slot. The others, up to `count`, are the call's tokens
+// `token + row`.
 struct Chunk {
-  int batch, token, held, count, slot;
+  int batch, token, cached, count, slot;
 
-  __device__ __forceinline__ bool is_new(int row) const { return row >= held && row < count; }
+  __device__ __forceinline__ bool is_new(int row) const { return row >= cached && row < count; }
 };
 
 struct Sequence {
   int batch, start, length;
-  int held;  // rows of its open chunk in the cache
-  int slot;  // its own number without a cache; negative if there is nothing to compute
+  int cached;  // rows of its open chunk in the cache
+  int slot;    // its own number without a cache; negative if there is nothing to compute
 
-  __device__ __forceinline__ int whole_chunks() const { return (held + length) / kChunk; }
+  __device__ __forceinline__ int whole_chunks() const { return (cached + length) / kChunk; }
 
-  // The grid starts at the sequence's first token, which may be in a cache.
+  // Chunks are counted from the sequence's first token, which may be in the cache.
   __device__ __forceinline__ Chunk chunk(int step) const {
-    const int before = step * kChunk - held;
+    const int before = step * kChunk - cached;
     return {batch, start + before, max(-before, 0), min(length - before, kChunk), slot};
   }
 
-  __device__ __forceinline__ float filler() const {
+  __device__ __forceinline__ float fill_value() const {
     return __uint_as_float(slot == kMalformed ? 0x7fffffffu : 0u);
   }
 };
@@ -42,8 +43,9 @@ __device__ __forceinline__ int64_t* length_of(const Cache& cache, int slot) {
   return cache.lengths + slot * cache.length_stride;
 }
 
-// A packed call has one more than `sizes.sequences`: the tokens past the last offset.
-__device__ __forceinline__ Sequence sequence_of(const Call& call, const Cache& cache, int number) {
+// `number` may be `sizes.sequences`: in a packed call, that stands for the padding after the last
+// offset.
+__device__ __forceinline__ Sequence get_sequence(const Call& call, const Cache& cache, int number) {
   const bool real = number < call.sizes.sequences;
   Sequence sequence{number, 0, call.sizes.tokens, 0, real ? number : kPadding};
   if (cache.slots.data && real) {
@@ -58,7 +60,7 @@ __device__ __forceinline__ Sequence sequence_of(const Call& call, const Cache& c
     sequence.length -= sequence.start;
   }
   if (cache.lengths && sequence.slot >= 0) {
-    sequence.held = *length_of(cache, sequence.slot) & (kChunk - 1);
+    sequence.cached = *length_of(cache, sequence.slot) & (kChunk - 1);
   }
   return sequence;
 }
@@ -69,67 +71,69 @@ __device__ __forceinline__ int first_chunk(const Call& call, int number) {
   return (index_at(call.offsets, number) + int64_t{kChunk - 1} * number) / kChunk;
 }
 
-__device__ __forceinline__ char* address(const Tokens& x, uint32_t batch, int token,
+__device__ __forceinline__ char* address(const TokenTensor& x, uint32_t batch, int token,
                                          uint32_t head) {
   return x.data + batch * x.batch_bytes + head * x.head_bytes + token * x.token_bytes;
 }
 
-__device__ __forceinline__ char* new_row(const Tokens& x, const Chunk& chunk, int head, int row) {
+__device__ __forceinline__ char* new_row(const TokenTensor& x, const Chunk& chunk, int head,
+                                         int row) {
   return address(x, chunk.batch, chunk.token, head) + row * x.token_bytes;
 }
 
-// A warpgroup starts to copy a chunk's rows, from column `left` on, into `count` panels. Whatever
-// the chunk doesn't have becomes zero.
-__device__ __forceinline__ void copy_rows(Panel* panels, int count, const Tokens& x,
-                                          const Tokens& held, const Chunk& chunk, int head,
-                                          int left, int width) {
-  const int column = left + own_column(), row = own_row(0);
-  uint4* target = &own_vector(panels[0], 0);
+// A warpgroup issues the copies of a chunk's rows into `count` tiles. Rows and columns that the
+// chunk doesn't have become zero.
+__device__ __forceinline__ void copy_rows(SmemTile* tiles, int count, const TokenTensor& x,
+                                          const TokenTensor& cached, const Chunk& chunk, int head,
+                                          int first_column, int width) {
+  const int column = first_column + thread_column(), row = thread_row(0);
+  uint4* target = &thread_vector(tiles[0], 0);
   const auto copy = [&](int i, const char* source, bool present) {
-    copy_async(target + i * 16 * 8, source, present && column < width);
+    cp_async_zfill<16>(target + i * 16 * 8, source, present && column < width);
     if (count == 1) return;
-    copy_async(target + (kChunk + i * 16) * 8, source + 2 * kPanelWidth,
-               present && column + kPanelWidth < width);
+    cp_async_zfill<16>(target + (kChunk + i * 16) * 8, source + 2 * kTileWidth,
+                       present && column + kTileWidth < width);
   };
   const int end = x.data ? chunk.count : 0;
   const char* source = new_row(x, chunk, head, row) + 2 * column;
-  if (chunk.held == 0) {
+  if (chunk.cached == 0) {
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i, source += 16 * x.token_bytes)
+    for (int i = 0; i < kRowsPerThread; ++i, source += 16 * x.token_bytes)
       copy(i, source, row + 16 * i < end);
     return;
   }
-  const char* old = address(held, chunk.slot, row, head) + 2 * column;
+  const char* old = address(cached, chunk.slot, row, head) + 2 * column;
 #pragma unroll
-  for (int i = 0; i < kOwnRows; ++i, source += 16 * x.token_bytes, old += 16 * held.token_bytes) {
-    const bool is_held = row + 16 * i < chunk.held;
-    copy(i, is_held ? old : source, is_held ? held.data != nullptr : row + 16 * i < end);
+  for (int i = 0; i < kRowsPerThread;
+       ++i, source += 16 * x.token_bytes, old += 16 * cached.token_bytes) {
+    const bool is_cached = row + 16 * i < chunk.cached;
+    copy(i, is_cached ? old : source, is_cached ? cached.data != nullptr : row + 16 * i < end);
   }
 }
 
-// A warpgroup writes a panel's new rows, from column `left` on.
-__device__ __forceinline__ void store_rows(Panel& panel, const Tokens& x, const Chunk& chunk,
-                                           int head, int left, int width) {
-  const int column = left + own_column(), row = own_row(0);
-  const uint4* source = &own_vector(panel, 0);
-  const uint4 vectors[kOwnRows] = {source[0], source[16 * 8], source[32 * 8], source[48 * 8]};
+// A warpgroup writes a tile's rows to global memory, apart from the cached ones.
+__device__ __forceinline__ void store_rows(SmemTile& tile, const TokenTensor& x, const Chunk& chunk,
+                                           int head, int first_column, int width) {
+  const int column = first_column + thread_column(), row = thread_row(0);
+  const uint4* source = &thread_vector(tile, 0);
+  const uint4 vectors[kRowsPerThread] = {source[0], source[16 * 8], source[32 * 8], source[48 * 8]};
   char* target = new_row(x, chunk, head, row) + 2 * column;
 #pragma unroll
-  for (int i = 0; i < kOwnRows; ++i, target += 16 * x.token_bytes) {
+  for (int i = 0; i < kRowsPerThread; ++i, target += 16 * x.token_bytes) {
     if (chunk.is_new(row + 16 * i) && column < width)
       *reinterpret_cast<uint4*>(target) = vectors[i];
   }
 }
 
-// A warpgroup asks for a chunk's new rows in L2.
-__device__ __forceinline__ void prefetch_rows(const Tokens& x, const Chunk& chunk, int head,
+// A warpgroup prefetches a chunk's new rows into L2.
+__device__ __forceinline__ void prefetch_rows(const TokenTensor& x, const Chunk& chunk, int head,
                                               int width) {
   constexpr int kLine = 128;
-  const int row = thread() % kWarpgroup / 2, at = thread() % 2 * kLine;
+  const int row = thread_index() % kWarpgroupThreads / 2, at = thread_index() % 2 * kLine;
   const int bytes = chunk.is_new(row) && x.data ? width * x.item_bytes : 0;
   const char* start = new_row(x, chunk, head, row) + at;
-  if (at < bytes) prefetch(start);
-  if (at + 2 * kLine < bytes) prefetch(start + 2 * kLine);
+  if (at < bytes) prefetch_to_l2(start);
+  if (at + 2 * kLine < bytes) prefetch_to_l2(start + 2 * kLine);
 }
 
 }  // namespace samebits::linattn

@@ -1,9 +1,11 @@
-// What a producer hands to the consumers: one chunk of one head, as the matrices of its step. With
-// S of K x V, and whatever the rule:
+// One stage of the scan's pipeline: a chunk of one head, as the operands of its step. With a state
+// S of K x V, every rule is
 //
-//   U = inverse (values - erasers S)     O = queries S + scores U     S = decay S + keys^T U
+//   residual = v - k_erase S        v_new = inverse residual
+//   O = q S + a_qk v_new            S = decay S + k_write^T v_new
 //
-// Beta multiplies the key that writes, so it is in `scores`, `inverse` and `keys`.
+// k_erase is k, or b k in GDN-2. k_write is beta k, or k in GDN-2, whose v is multiplied by w. q
+// and k_erase are decayed from the chunk's start, and k_write to its end.
 #pragma once
 
 #include "tiles.cuh"
@@ -11,42 +13,44 @@
 namespace samebits::linattn {
 
 struct CommonStage {
-  Panel queries[kPanels], keys[kPanels], values[kPanels], scores, inverse;
+  SmemTile q_tiles[kHeadTiles], k_tiles[kHeadTiles], v_tiles[kHeadTiles], a_qk, inverse;
 };
 
-// With one gate a channel, the three operands have their decays in them.
+// With a gate for each channel (KDA, GDN-2), the tiles hold q, -k_erase and k_write with their
+// decays applied.
 template <Rule kRule>
 struct Stage : CommonStage {
-  Panel decayed_erasers[kPanels];
-  float decay[kWidest];
+  SmemTile decayed_k_erase[kHeadTiles];
+  float decay[kMaxHeadDim];
 
-  __device__ __forceinline__ Panel* erasers() { return decayed_erasers; }
+  __device__ __forceinline__ SmemTile* k_erase_tiles() { return decayed_k_erase; }
 };
 
-// With one gate a head they are q, k and k unrounded, beside a float32 factor for each row.
+// With a scalar gate (GDN), the tiles hold plain q and k. Decays, beta and the scale stay float32
+// factors of each row, which saves a rounding.
 template <>
 struct Stage<Rule::kGdn> : CommonStage {
-  float query_factors[kChunk], eraser_factors[kChunk], key_factors[kChunk], decay;
+  float q_scale[kChunk], k_erase_scale[kChunk], k_write_scale[kChunk], decay;
 
-  __device__ __forceinline__ Panel* erasers() { return keys; }
+  __device__ __forceinline__ SmemTile* k_erase_tiles() { return k_tiles; }
 };
 
-// A producer's own shared memory.
-struct CommonWorkspace {
-  Panel lower;  // in float16: the erases below the diagonal blocks, and those blocks' inverses
-  float diagonal[4][16][20];  // the erases' diagonal blocks, padded against bank conflicts
-  float exponents[kChunk], beta[kChunk];
+// A producer warpgroup's scratch.
+struct CommonProducerStorage {
+  SmemTile a_kk;              // float16. Its diagonal blocks are replaced by those of the inverse
+  float diagonal[4][16][20];  // a_kk's diagonal blocks, padded against bank conflicts
+  float g_cumsum[kChunk], beta[kChunk];
 };
 
 template <Rule kRule>
-struct Workspace : CommonWorkspace {
-  float4 gates[kChunk][kWidest / 4];  // logarithms; odd rows swap neighbouring runs of 16
-  // Where warps trade keys and decays, twice over.
-  uint4 keys[2][4][32];
-  float4 totals[2][4][4];
+struct ProducerStorage : CommonProducerStorage {
+  float4 gates[kChunk][kMaxHeadDim / 4];  // log decays; odd rows swap each two groups of 16
+  // Double buffers in which the warps exchange keys and decays.
+  uint4 k_exchange[2][4][32];
+  float4 decay_exchange[2][4][4];
 };
 
 template <>
-struct Workspace<Rule::kGdn> : CommonWorkspace {};
+struct ProducerStorage<Rule::kGdn> : CommonProducerStorage {};
 
 }  // namespace samebits::linattn

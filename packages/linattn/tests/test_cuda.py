@@ -1,4 +1,4 @@
-"""What the CUDA backend does its own way: padded heads, shared blocks and run-time types."""
+"""What the CUDA backend does its own way: padded heads, persistent CTAs and run-time types."""
 
 import math
 import random
@@ -60,8 +60,8 @@ def test_cuda_reads_gates_and_parameters_of_any_type(rule, dtype, run):
     assert_served_as_trained(run, rule, inputs, (0, 5, 6, 69, 70))
 
 
-def test_cuda_bits_do_not_depend_on_how_blocks_share_the_work(rule, run):
-    """Alone, a head is split over two blocks. Among short ones, it shares a block with others."""
+def test_cuda_bits_do_not_depend_on_how_ctas_share_the_work(rule, run):
+    """Alone, a head is split over two CTAs. Among short ones, it shares a CTA with others."""
     lengths = [random.Random(number).choice([0, 1, 30, 64, 65, 200]) for number in range(40)]
     lengths[7] = 600
     inputs = sample(rule, lengths, heads=(4, 8), dims=(128, 128), fused=True, states=True)
@@ -93,7 +93,7 @@ def test_cuda_decodes_a_batch_at_every_position_of_a_chunk(rule, run):
 
 
 @pytest.mark.sanitize
-def test_cuda_holds_rows_with_the_options_of_their_own_call(rule, run):
+def test_cuda_caches_rows_with_the_options_of_their_own_call(rule, run):
     """A weight update between two calls must not rewrite the open chunk."""
     inputs = run.moved(sample(rule, (1, 9), fused=True))
     cache = cache_for(rule, 1, inputs)
@@ -120,8 +120,8 @@ def test_cuda_is_the_default_for_models_head_sizes(run):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("count", [1, 5, 128, 129])
-def test_cuda_counts_and_holds_a_token_once_for_any_number_of_sequences(count, run):
-    """Up to 128, blocks of the scan do that, and race its own reads of the lengths."""
+def test_cuda_counts_and_appends_a_token_once_for_any_number_of_sequences(count, run):
+    """Up to 128, CTAs of the scan do that, and race its own reads of the lengths."""
     inputs = run.moved(sample("gdn", (count, 65), heads=(1, 2), dims=(8, 128), fused=True))
     whole, cache = gdn(**inputs).output, cache_for("gdn", count, inputs)
     slots = torch.arange(count, device=run.device).flip(0)

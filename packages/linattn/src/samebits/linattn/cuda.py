@@ -1,13 +1,16 @@
-"""The CUDA backend, for Hopper: hands pointers and sizes to the kernels in csrc/."""
+"""The CUDA backend, for Hopper: hands tensors and sizes to the kernels in csrc/.
+
+Each dict here is a struct of csrc/linattn.h.
+"""
 
 import importlib
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from samebits.core.cuda import DTYPE_CODES, multiprocessors, pointer, stream_struct
-from samebits.core.layout import VECTOR_BYTES, contiguous_like, starts_rows_on_vectors
+from samebits.core.cuda import DTYPE_CODES, Fields, launch, multiprocessors
+from samebits.core.layout import VECTOR_BYTES, starts_rows_on_vectors
 from samebits.linattn.calls import (
     Append,
     Appended,
@@ -17,6 +20,7 @@ from samebits.linattn.calls import (
     Call,
     InputGrads,
     most_chunks,
+    sequence_count,
     slot_count,
     state_shape,
 )
@@ -24,185 +28,202 @@ from samebits.linattn.contract import CHUNK
 
 _C = importlib.import_module("samebits.linattn._C")
 
-Struct = tuple[object, ...]
 _GDN, _KDA, _GDN2 = range(3)
 _GATE_KINDS = {"log": 0, "softplus": 1, "sigmoid": 2}
 _DTYPES = (torch.bfloat16, torch.float16)
 _VECTOR = VECTOR_BYTES // 2
-_NO_ARRAY: Struct = (0, 0)
-_NO_TOKENS, _NOT_SAVED, _NO_CHECKPOINTS = (0,) * 5, (0, 0), (0, 0, 0)
 
 
 def unsupported(call: Call) -> str | None:
     if call.q.dtype not in _DTYPES:
         return f"q must be bfloat16 or float16, got {call.q.dtype}"
     key_dim, value_dim = call.k.shape[3], call.v.shape[3]
-    if key_dim > _C.WIDEST or value_dim > _C.WIDEST or (key_dim | value_dim) % _VECTOR:
+    if max(key_dim, value_dim) > _C.MAX_HEAD_DIM or (key_dim | value_dim) % _VECTOR:
         return (
-            f"K and V must be multiples of {_VECTOR} and at most {_C.WIDEST}, "
+            f"K and V must be multiples of {_VECTOR} and at most {_C.MAX_HEAD_DIM}, "
             f"got {key_dim} and {value_dim}"
         )
     return None
 
 
 def attend(call: Attend, out: Attended) -> None:
-    x = _Inputs(call)
-    every = min(call.checkpoint_every // CHUNK, 2**30)
-    scan = (
-        *x.states(call.initial_state),
-        pointer(out.final_state),
-        x.v,
-        _tokens(out.output),
-        (pointer(out.saved_states), pointer(out.saved_updates)),
-        (pointer(out.checkpoint_states), pointer(out.checkpoint_offsets), every),
-    )
-    _C.attend(x.call, scan, x.stream)
+    inputs = _call_fields(call)
+    scan = _scan_fields(_as_states(call.initial_state), out.final_state, inputs["v"], out.output)
+    scan["saved"] = {"states": out.saved_states, "v_new": out.saved_updates}
+    scan["checkpoints"] = {
+        "states": out.checkpoint_states,
+        "offsets": out.checkpoint_offsets,
+        "every": min(call.checkpoint_every // CHUNK, 2**30),
+    }
+    launch(_C.attend, call.q, call=inputs, scan=scan)
 
 
 def append(call: Append, out: Appended) -> None:
-    x = _Inputs(call)
-    _C.append(*_appending(call, x, out), x.stream)
-
-
-def append_launcher(call: Append, out: Appended) -> Callable[[Tensor, list[int]], Tensor] | None:
-    """For `repeats`: this call on other addresses, unless an input has to be copied."""
-    x = _Inputs(call)
-    if x.kept:
-        return None
-    launch = _C.append_launcher(*_appending(call, x, out))
-    packed = call.cu_seqlens is not None
-
-    def launcher(v: Tensor, addresses: list[int]) -> Tensor:
-        output, malformed = contiguous_like(v), _flag_like(v) if packed else None
-        launch(addresses, output.data_ptr(), pointer(malformed), stream_struct(v))
-        return output
-
-    return launcher
+    inputs = _call_fields(call)
+    cache = {
+        "lengths": call.lengths,
+        "length_stride": call.lengths.stride(0),
+        "slots": _array(call.slots),
+        "slot_count": slot_count(call),
+        "k": _tokens(call.held_k),
+        "v": _tokens(call.held_v),
+        "g": _tokens(call.held_g),
+        "b": _tokens(call.held_b),
+    }
+    scan = _scan_fields(call.states, out.final_state, inputs["v"], out.output)
+    launch(_C.append, call.q, call=inputs, cache=cache, scan=scan)
 
 
 def attend_backward(call: AttendGrad, out: InputGrads) -> None:
-    x = _Inputs(call)
-    saved, of_output = _saved(call, x), x.rows(call.grad_output)
-    of_states = _room_for_chunks(call, call.k.shape[3])
-    of_initial = _float32_room(out.initial_state)
-    ends = *x.states(call.grad_final_state), pointer(of_initial)
-    scan = (*ends, of_output, _tokens(out.v), (of_states.data_ptr(), 0), _NO_CHECKPOINTS)
-    _C.scan_backward(x.call, scan, x.stream)
-    if out.initial_state is not None and of_initial is not None:
-        out.initial_state.copy_(of_initial)  # nothing to do if they are one
+    inputs = _call_fields(call)
+    run = partial(launch, call=inputs)
+    saved, grad_output = _saved_or_recomputed(call, inputs), _rows(call.grad_output)
 
-    g = out.g if call.gate == "log" else _float32_room(out.g)
-    blocks, group_sums = multiprocessors(call.q.get_device()), None
+    # This leaves the gradient of the residual in `out.v`. That is v's, or in GDN-2 that of w v.
+    grad_states = _new_per_chunk(call, call.k.shape[3])
+    grad_initial = _float32_buffer(out.initial_state)
+    scan = _scan_fields(_as_states(call.grad_final_state), grad_initial, grad_output, out.v)
+    scan["saved"] = {"states": grad_states, "v_new": None}
+    run(_C.scan_backward, call.q, scan=scan)
+    if out.initial_state is not None and grad_initial is not None:
+        out.initial_state.copy_(grad_initial)  # nothing to do if they are one tensor
+
+    grad_gate = out.g if call.gate == "log" else _float32_buffer(out.g)
+    ctas, group_sums = multiprocessors(call.q.get_device()), None
     if call.k.shape[2] != call.v.shape[2]:
-        group_sums = call.k.new_empty((blocks, _C.GROUP_SUMS), dtype=torch.float32)
-    tensors = of_output, *map(_tokens, (out.v, out.q, out.k, g, out.b))
-    grads = (saved, of_states.data_ptr(), *tensors, blocks, pointer(group_sums))
-    _C.key_gradients(x.call, grads, x.stream)
+        group_sums = call.k.new_empty((ctas, _C.GROUP_SUMS), dtype=torch.float32)
+    grads = {
+        "saved": saved,
+        "grad_states": grad_states,
+        "grad_output": grad_output,
+        "grad_residual": _tokens(out.v),
+        "q": _tokens(out.q),
+        "k": _tokens(out.k),
+        "g": _tokens(grad_gate),
+        "b": _tokens(out.b),
+        "max_ctas": ctas,
+        "group_sums": group_sums,
+    }
+    run(_C.backward_dqkg, call.q, grads=grads)
 
     if call.gate != "log":
         tiles = -(-call.g.shape[:2].numel() // _C.GATE_TILE)
-        sums = call.g.new_empty((tiles, *call.g.shape[2:], 2), dtype=torch.float32)
-        targets = map(_array, (out.g, out.A_log, out.dt_bias))
-        _C.finish_gates(x.call, (pointer(g), sums.data_ptr(), *targets), x.stream)
+        grads = {
+            "grad_gate": grad_gate,
+            "sums": call.g.new_empty((tiles, *call.g.shape[2:], 2), dtype=torch.float32),
+            "g": _array(out.g),
+            "log_rate": _array(out.A_log),
+            "bias": _array(out.dt_bias),
+        }
+        run(_C.gate_backward, call.q, grads=grads)
     if out.w is not None:
-        _C.finish_values(x.call, _tokens(out.v), _tokens(out.w), x.stream)
+        run(_C.write_gate_backward, call.q, grad_v=_tokens(out.v), grad_w=_tokens(out.w))
     if call.cu_seqlens is not None:
-        for rest in (out.q, out.k, out.g, out.b, *(() if out.w is None else (out.v, out.w))):
-            _C.fill_tail(x.call, _array(rest), rest.shape[2:].numel(), x.stream)
+        for grad in (out.q, out.k, out.g, out.b, *(() if out.w is None else (out.v, out.w))):
+            run(_C.fill_tail, call.q, out=_array(grad), width=grad.shape[2:].numel())
 
 
-class _Inputs:
-    """A call's inputs as the kernels take them. It keeps alive the copies that they need."""
-
-    def __init__(self, call: Call) -> None:
-        self.kept: list[Tensor] = []
-        self.stream = stream_struct(call.q)
-        self.q, self.k, self.v = self.rows(call.q), self.rows(call.k), self.rows(call.v)
-        if call.w is not None:
-            rule, gates = _GDN2, (self.rows(call.g), self.rows(call.b), self.rows(call.w))
-        elif call.g.ndim == 4:
-            rule, gates = _KDA, (self.rows(call.g), _tokens(call.b), _NO_TOKENS)
-        else:
-            rule, gates = _GDN, (_tokens(call.g), _tokens(call.b), _NO_TOKENS)
-        batch, tokens, key_heads, key_dim = call.k.shape
-        _, _, heads, value_dim = call.v.shape
-        sequences, offsets = batch, (_NO_ARRAY, 0)
-        if (packed := call.cu_seqlens) is not None:
-            self.malformed = _flag_like(packed)
-            sequences, offsets = len(packed) - 1, (_array(packed), self.malformed.data_ptr())
-        sizes = batch, tokens, sequences, key_heads, heads, key_dim, value_dim
-        parameters = _array(call.A_log), _array(self.aligned(call.dt_bias))
-        gate = _GATE_KINDS[call.gate], call.lower_bound, *parameters
-        options = gate, call.scale, call.normalize, call.beta_range
-        self.call = rule, sizes, self.q, self.k, self.v, *gates, *offsets, *options
-
-    def rows(self, x: Tensor) -> Struct:
-        return _tokens(self.aligned(x))
-
-    def states(self, x: Tensor | None) -> tuple[int, int]:
-        if x is not None and x.dtype != torch.float32:
-            self.kept.append(x := x.float())
-        return pointer(self.aligned(x)), 0 if x is None else x.shape[1:].numel()
-
-    def aligned(self, x: Tensor | None) -> Tensor | None:
-        """With rows that can be read as whole vectors."""
-        if x is None or _is_dense(x) or starts_rows_on_vectors(x):
-            return x
-        self.kept.append(x.clone(memory_format=torch.contiguous_format))
-        return self.kept[-1]
-
-
-def _appending(call: Append, x: _Inputs, out: Appended) -> tuple[Struct, Struct, Struct]:
-    held = map(_tokens, (call.held_k, call.held_v, call.held_g, call.held_b))
-    cache = (
-        call.lengths.data_ptr(),
-        call.lengths.stride(0),
-        _array(call.slots),
-        slot_count(call),
-        *held,
-    )
-    states = call.states.data_ptr(), call.states.stride(0), pointer(out.final_state)
-    return x.call, cache, (*states, x.v, _tokens(out.output), _NOT_SAVED, _NO_CHECKPOINTS)
-
-
-def _flag_like(x: Tensor) -> Tensor:
-    return x.new_empty(1, dtype=torch.int32)
-
-
-def _is_dense(x: Tensor) -> bool:
-    return x.data_ptr() % VECTOR_BYTES == 0 and x.is_contiguous()
-
-
-def _saved(call: AttendGrad, x: _Inputs) -> Struct:
-    """Each chunk's first state and its updates: the forward's, or else from another scan."""
+def _saved_or_recomputed(call: AttendGrad, inputs: Fields) -> Fields:
+    """The state before each chunk, and its v_new: from the forward pass, or from another scan."""
     if call.saved_states is not None:
-        _C.plan(x.call, x.stream)
-        return pointer(x.aligned(call.saved_states)), pointer(x.aligned(call.saved_updates))
-    rooms = [_room_for_chunks(call, width) for width in (call.k.shape[3], CHUNK)]
-    x.kept += rooms
-    saved = tuple(map(pointer, rooms))
-    scan = (*x.states(call.initial_state), 0, x.v, _NO_TOKENS, saved, _NO_CHECKPOINTS)
-    _C.attend(x.call, scan, x.stream)
+        launch(_C.plan, call.q, call=inputs, checkpoints=None)
+        return {"states": _aligned(call.saved_states), "v_new": _aligned(call.saved_updates)}
+    saved = {"states": _new_per_chunk(call, call.k.shape[3]), "v_new": _new_per_chunk(call, CHUNK)}
+    scan = _scan_fields(_as_states(call.initial_state), None, inputs["v"], None)
+    launch(_C.attend, call.q, call=inputs, scan=scan | {"saved": saved})
     return saved
 
 
-def _room_for_chunks(call: Call, width: int) -> Tensor:
+def _call_fields(call: Call) -> Fields:
+    batch, tokens, key_heads, key_dim = call.k.shape
+    _, _, heads, value_dim = call.v.shape
+    offsets = call.cu_seqlens
+    rule = _GDN2 if call.w is not None else _KDA if call.g.ndim == 4 else _GDN
+    return {
+        "rule": rule,
+        "sizes": {
+            "batch": batch,
+            "tokens": tokens,
+            "sequences": sequence_count(call),
+            "key_heads": key_heads,
+            "heads": heads,
+            "key_dim": key_dim,
+            "value_dim": value_dim,
+        },
+        "q": _rows(call.q),
+        "k": _rows(call.k),
+        "v": _rows(call.v),
+        "g": _tokens(call.g) if rule == _GDN else _rows(call.g),
+        "b": _rows(call.b) if rule == _GDN2 else _tokens(call.b),
+        "w": _rows(call.w),
+        "offsets": _array(offsets),
+        "malformed": None if offsets is None else offsets.new_empty(1, dtype=torch.int32),
+        "gate": {
+            "kind": _GATE_KINDS[call.gate],
+            "lower_bound": call.lower_bound,
+            "log_rate": _array(call.A_log),
+            "bias": _array(_aligned(call.dt_bias)),
+        },
+        "scale": call.scale,
+        "normalize": call.normalize,
+        "beta_range": call.beta_range,
+    }
+
+
+def _scan_fields(
+    state_in: Tensor | None, state_out: Tensor | None, rows: Fields | None, output: Tensor | None
+) -> Fields:
+    return {
+        "state_in": state_in,
+        "state_in_stride": 0 if state_in is None else state_in.stride(0),
+        "state_out": state_out,
+        "input": rows,
+        "output": _tokens(output),
+        "saved": None,
+        "checkpoints": None,
+    }
+
+
+def _aligned(x: Tensor | None) -> Tensor | None:
+    """The tensor, or a copy if its rows can't be read as whole vectors."""
+    if x is None or (x.data_ptr() % VECTOR_BYTES == 0 and x.is_contiguous()):
+        return x
+    return x if starts_rows_on_vectors(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _as_states(x: Tensor | None) -> Tensor | None:
+    return _aligned(x if x is None or x.dtype == torch.float32 else x.float())
+
+
+def _new_per_chunk(call: Call, width: int) -> Tensor:
     heads, value_dim, _ = state_shape(call)
     return call.k.new_empty((most_chunks(call), heads, value_dim, width))
 
 
-def _float32_room(out: Tensor | None) -> Tensor | None:
+def _float32_buffer(out: Tensor | None) -> Tensor | None:
+    """`out` itself, if it is float32."""
     if out is None or out.dtype == torch.float32:
         return out
     return torch.empty_like(out, dtype=torch.float32)
 
 
-def _tokens(x: Tensor | None) -> Struct:
+def _rows(x: Tensor | None) -> Fields | None:
+    return _tokens(_aligned(x))
+
+
+def _tokens(x: Tensor | None) -> Fields | None:
     if x is None:
-        return _NO_TOKENS
-    steps = x.stride()
-    return x.data_ptr(), DTYPE_CODES[x.dtype], steps[0], steps[1], steps[2]
+        return None
+    strides, size = x.stride(), x.itemsize
+    return {
+        "data": x,
+        "dtype": DTYPE_CODES[x.dtype],
+        "item_bytes": size,
+        "batch_bytes": strides[0] * size,
+        "token_bytes": strides[1] * size,
+        "head_bytes": strides[2] * size,
+    }
 
 
-def _array(x: Tensor | None) -> Struct:
-    return _NO_ARRAY if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype])
+def _array(x: Tensor | None) -> Fields | None:
+    return None if x is None else {"data": x, "dtype": DTYPE_CODES[x.dtype]}

@@ -1,7 +1,8 @@
-// Inputs of any float type, and the fused options. Whoever needs one calls these, so a row has the
-// same bits in a cache as in a chunk.
+// Loads inputs of any float type, and applies the fused norm, gate and beta. Every kernel uses
+// these functions, so a row has the same bits in the cache as in training.
 #pragma once
 
+#include "samebits/sm90/fast_math.cuh"
 #include "sequences.cuh"
 
 namespace samebits::linattn {
@@ -10,38 +11,38 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kNormEpsilon = 1e-6f;
 constexpr float kGateFloor = -128.0f;  // its exponential is 0, so any lower gate means the same
 
-__device__ __forceinline__ float2 unpack(uint32_t pair, Dtype dtype) {
-  return dtype == Dtype::kFloat16 ? unpack<__half>(pair) : unpack<__nv_bfloat16>(pair);
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair, Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? unpack_pair<__half>(pair) : unpack_pair<__nv_bfloat16>(pair);
 }
 
-__device__ __forceinline__ Fragment rounded(const Block& values, Dtype dtype) {
-  return dtype == Dtype::kFloat16 ? rounded<__half>(values) : rounded<__nv_bfloat16>(values);
+__device__ __forceinline__ Fragment downcast(const AccFragment& values, Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? downcast<__half>(values) : downcast<__nv_bfloat16>(values);
 }
 
 // One value of any float type, or 0 if absent. The load is kept apart from the conversion and has
 // no branch, so that many can be in flight.
-struct Scalar {
+struct RawScalar {
   uint16_t low = 0, high = 0;
 
-  Scalar() = default;
-  __device__ __forceinline__ Scalar(const void* row, int at, Dtype dtype, bool present) {
+  RawScalar() = default;
+  __device__ __forceinline__ RawScalar(const void* row, int at, Dtype dtype, bool present) {
     const bool wide = dtype == Dtype::kFloat32;
     const uint16_t* halves = static_cast<const uint16_t*>(row) + (at << wide);
     if (present) low = halves[0];
     if (present && wide) high = halves[1];
   }
 
-  __device__ __forceinline__ Scalar(const Array& values, int at, bool present = true)
-      : Scalar(values.data, at, values.dtype, present && values.data) {}
+  __device__ __forceinline__ RawScalar(const Array& values, int at, bool present = true)
+      : RawScalar(values.data, at, values.dtype, present && values.data) {}
 
   __device__ __forceinline__ float as(Dtype dtype) const {
     const uint32_t bits = low | uint32_t{high} << 16;
-    return dtype == Dtype::kFloat32 ? __uint_as_float(bits) : unpack(bits, dtype).x;
+    return dtype == Dtype::kFloat32 ? __uint_as_float(bits) : unpack_pair(bits, dtype).x;
   }
 };
 
 __device__ __forceinline__ float4 as_floats(const uint2& bits, Dtype dtype) {
-  const float2 low = unpack(bits.x, dtype), high = unpack(bits.y, dtype);
+  const float2 low = unpack_pair(bits.x, dtype), high = unpack_pair(bits.y, dtype);
   return {low.x, low.y, high.x, high.y};
 }
 
@@ -51,27 +52,29 @@ __device__ __forceinline__ float4 load_four(const void* row, int at, Dtype dtype
   return as_floats(static_cast<const uint2*>(row)[at / 4], dtype);
 }
 
-__device__ __forceinline__ Block joined(const float4& low, const float4& high) {
+__device__ __forceinline__ AccFragment concat(const float4& low, const float4& high) {
   return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
-// Twice four values, each at the start of its 16 bytes.
-__device__ __forceinline__ Block as_floats(const uint4& first, const uint4& second, Dtype dtype) {
+// Eight values from two vectors. Four 16-bit values fill the first half of theirs.
+__device__ __forceinline__ AccFragment as_floats(const uint4& first, const uint4& second,
+                                                 Dtype dtype) {
   const Fragment narrow{first.x, first.y, second.x, second.y};
-  if (dtype == Dtype::kFloat16) return widened<__half>(narrow);
-  if (dtype == Dtype::kBFloat16) return widened<__nv_bfloat16>(narrow);
+  if (dtype == Dtype::kFloat16) return upcast<__half>(narrow);
+  if (dtype == Dtype::kBFloat16) return upcast<__nv_bfloat16>(narrow);
   const uint32_t wide[8] = {first.x,  first.y,  first.z,  first.w,
                             second.x, second.y, second.z, second.w};
-  return block_of([&](int i) { return __uint_as_float(wide[i]); });
+  return make_acc([&](int i) { return __uint_as_float(wide[i]); });
 }
 
 // Eight values of a row.
-__device__ __forceinline__ Block load_eight(const void* row, int at, Dtype dtype, bool present) {
-  return joined(load_four(row, at, dtype, present), load_four(row, at + 4, dtype, present));
+__device__ __forceinline__ AccFragment load_eight(const void* row, int at, Dtype dtype,
+                                                  bool present) {
+  return concat(load_four(row, at, dtype, present), load_four(row, at + 4, dtype, present));
 }
 
 __device__ __forceinline__ void store_one(void* row, int64_t at, Dtype dtype, float value) {
-  const uint32_t half = pack<__half>(value, 0), bfloat = pack<__nv_bfloat16>(value, 0);
+  const uint32_t half = pack_pair<__half>(value, 0), bfloat = pack_pair<__nv_bfloat16>(value, 0);
   if (dtype == Dtype::kFloat32) {
     static_cast<float*>(row)[at] = value;
   } else {
@@ -79,18 +82,19 @@ __device__ __forceinline__ void store_one(void* row, int64_t at, Dtype dtype, fl
   }
 }
 
-__device__ __forceinline__ void store_eight(char* row, int at, Dtype dtype, const Block& values) {
+__device__ __forceinline__ void store_eight(char* row, int at, Dtype dtype,
+                                            const AccFragment& values) {
   const float* x = values.x;
   if (dtype == Dtype::kFloat32) {
     float4* fours = reinterpret_cast<float4*>(row) + at / 4;
     fours[0] = {x[0], x[1], x[2], x[3]}, fours[1] = {x[4], x[5], x[6], x[7]};
   } else {
-    reinterpret_cast<uint4*>(row)[at / 8] = as_vector(rounded(values, dtype));
+    reinterpret_cast<uint4*>(row)[at / 8] = as_vector(downcast(values, dtype));
   }
 }
 
 __device__ __forceinline__ float parameter(const Array& values, int at, bool present = true) {
-  return Scalar(values, at, present).as(values.dtype);
+  return RawScalar(values, at, present).as(values.dtype);
 }
 
 __device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2E); }
@@ -115,12 +119,12 @@ __device__ __forceinline__ float log_decay(const Gate& gate, float rate, float r
   return raw;
 }
 
-// The same with one branch for all eight.
-__device__ __forceinline__ Block log_decays(const Gate& gate, float rate, const Block& raw,
-                                            const Block& bias) {
+// The same for eight values, with one branch on the gate's kind.
+__device__ __forceinline__ AccFragment log_decays(const Gate& gate, float rate,
+                                                  const AccFragment& raw, const AccFragment& bias) {
   const auto of_kind = [&](GateKind kind) {
     const Gate known{kind, gate.lower_bound};
-    return block_of([&](int i) { return log_decay(known, rate, raw.x[i], bias.x[i]); });
+    return make_acc([&](int i) { return log_decay(known, rate, raw.x[i], bias.x[i]); });
   };
   if (gate.kind == GateKind::kSoftplus) return of_kind(GateKind::kSoftplus);
   if (gate.kind == GateKind::kSigmoid) return of_kind(GateKind::kSigmoid);
@@ -131,75 +135,82 @@ __device__ __forceinline__ float beta_of(const Call& call, float raw) {
   return call.beta_range == 0 ? raw : call.beta_range * sigmoid(raw);
 }
 
-// In these, eight lanes share a row, and each has one vector of every panel.
+// In the functions below, eight lanes share a row, and each has one vector of every 64 columns.
 template <typename T>
-__device__ __forceinline__ void load_row(Block (&values)[kPanels], const char* row, int width) {
+__device__ __forceinline__ void load_row(AccFragment (&values)[kHeadTiles], const char* row,
+                                         int width) {
 #pragma unroll
-  for (int p = 0; p < kPanels; ++p) {
-    const int column = p * kPanelWidth + own_column();
+  for (int p = 0; p < kHeadTiles; ++p) {
+    const int column = p * kTileWidth + thread_column();
     values[p] =
-        widened<T>(column < width ? *reinterpret_cast<const uint4*>(row + 2 * column) : uint4{});
+        upcast<T>(column < width ? *reinterpret_cast<const uint4*>(row + 2 * column) : uint4{});
   }
 }
 
 template <typename T>
-__device__ __forceinline__ void store_row(const Block (&values)[kPanels], char* row, int width) {
+__device__ __forceinline__ void store_row(const AccFragment (&values)[kHeadTiles], char* row,
+                                          int width) {
 #pragma unroll
-  for (int p = 0; p < kPanels; ++p) {
-    const int column = p * kPanelWidth + own_column();
+  for (int p = 0; p < kHeadTiles; ++p) {
+    const int column = p * kTileWidth + thread_column();
     if (column < width)
-      *reinterpret_cast<uint4*>(row + 2 * column) = as_vector(rounded<T>(values[p]));
+      *reinterpret_cast<uint4*>(row + 2 * column) = as_vector(downcast<T>(values[p]));
   }
 }
 
-__device__ __forceinline__ float row_dot(const Block (&a)[kPanels], const Block (&b)[kPanels]) {
-  float sums[kPanels] = {};
+__device__ __forceinline__ float row_dot(const AccFragment (&a)[kHeadTiles],
+                                         const AccFragment (&b)[kHeadTiles]) {
+  float sums[kHeadTiles] = {};
 #pragma unroll
-  for (int i = 0; i < 8 * kPanels; ++i) {
+  for (int i = 0; i < 8 * kHeadTiles; ++i) {
     sums[i / 8] = fmaf(a[i / 8].x[i % 8], b[i / 8].x[i % 8], sums[i / 8]);
   }
-  return lane_sum<8>(sums[0] + sums[1]);
+  return warp_pairwise_sum<8>(sums[0] + sums[1]);
 }
 
-__device__ __forceinline__ float inverse_norm(const Block (&row)[kPanels]) {
+__device__ __forceinline__ float inverse_norm(const AccFragment (&row)[kHeadTiles]) {
   return fast_rsqrt(row_dot(row, row) + kNormEpsilon);
 }
 
-// In place, on the vectors that this thread copied. Held rows are normalised already.
+// The L2 norm, in place, on the vectors that this thread copied. Cached rows are normalised
+// already.
 template <typename T>
-__device__ __forceinline__ void normalize_rows(Panel* panels, const Chunk& chunk) {
-  const int held = uniform(chunk.held), count = uniform(chunk.count);
+__device__ __forceinline__ void normalize_rows(SmemTile* tiles, const Chunk& chunk) {
+  const int cached = warp_uniform(chunk.cached), count = warp_uniform(chunk.count);
 #pragma unroll 1
-  for (int first = held / 32 * 2; 16 * first < count; first += 2) {
+  for (int first = cached / 32 * 2; 16 * first < count; first += 2) {
 #pragma unroll
     for (int i = first; i < first + 2; ++i) {
-      uint4 &left = own_vector(panels[0], i), &right = own_vector(panels[1], i);
-      const Block row[kPanels] = {widened<T>(left), widened<T>(right)};
-      const float inverse = inverse_norm(row), factor = own_row(i) < held ? 1 : inverse;
-      left = as_vector(rounded<T>(row[0] * factor)), right = as_vector(rounded<T>(row[1] * factor));
+      uint4 &left = thread_vector(tiles[0], i), &right = thread_vector(tiles[1], i);
+      const AccFragment row[kHeadTiles] = {upcast<T>(left), upcast<T>(right)};
+      const float inverse = inverse_norm(row), factor = thread_row(i) < cached ? 1 : inverse;
+      left = as_vector(downcast<T>(row[0] * factor)),
+      right = as_vector(downcast<T>(row[1] * factor));
     }
   }
 }
 
-// The inputs with one value a head. One warp loads a chunk's, rows 2 lane and 2 lane + 1 in each
-// lane, some time before it asks for their values. Rows past the end are 0.
+// A chunk's beta, and its scalar gate. One warp loads them, with rows `2 lane` and `2 lane + 1` in
+// each lane, well before it needs their values. Rows past the end are 0.
 template <Rule kRule>
 struct RowScalars {
-  Scalar g[2], b[2], log_rate, bias;
+  RawScalar g[2], b[2], log_rate, bias;
 
   __device__ __forceinline__ void load(const Call& call, const Cache& cache, const Chunk& chunk,
                                        int head) {
     const int row = 2 * lane();
-    const auto load_both = [&](Scalar(&raw)[2], const Tokens& x, const Tokens& held) {
-      const char* fresh = new_row(x, chunk, head, row);
+    const auto load_both = [&](RawScalar(&raw)[2], const TokenTensor& x,
+                               const TokenTensor& cached) {
+      const char* incoming = new_row(x, chunk, head, row);
 #pragma unroll
       for (int e = 0; e < 2; ++e)
-        raw[e] = {fresh + e * x.token_bytes, 0, x.dtype, chunk.is_new(row + e)};
-      if (chunk.held == 0) return;
-      const char* old = address(held, chunk.slot, row, head);
+        raw[e] = {incoming + e * x.token_bytes, 0, x.dtype, chunk.is_new(row + e)};
+      if (chunk.cached == 0) return;
+      const char* old = address(cached, chunk.slot, row, head);
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        if (row + e < chunk.held) raw[e] = {old + e * held.token_bytes, 0, Dtype::kFloat32, true};
+        if (row + e < chunk.cached)
+          raw[e] = {old + e * cached.token_bytes, 0, Dtype::kFloat32, true};
       }
     };
     load_both(b, call.b, cache.b);
@@ -225,11 +236,11 @@ struct RowScalars {
 
  private:
   template <typename Activate>
-  static __device__ __forceinline__ float2 values(const Scalar (&raw)[2], const Tokens& x,
+  static __device__ __forceinline__ float2 values(const RawScalar (&raw)[2], const TokenTensor& x,
                                                   const Chunk& chunk, Activate activate) {
     const auto value = [&](int e) {
-      const float fresh = activate(raw[e].as(x.dtype));
-      return chunk.is_new(2 * lane() + e) ? fresh : raw[e].as(Dtype::kFloat32);
+      const float incoming = activate(raw[e].as(x.dtype));
+      return chunk.is_new(2 * lane() + e) ? incoming : raw[e].as(Dtype::kFloat32);
     };
     return {value(0), value(1)};
   }

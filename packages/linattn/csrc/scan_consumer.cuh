@@ -1,0 +1,107 @@
+// What the scan's consumers share, forward and backward.
+#pragma once
+
+#include "core_matrices.cuh"
+#include "scheduler.cuh"
+#include "state.cuh"
+
+namespace samebits::linattn {
+
+// A Step says whether it goes backward (kBackward), and whether it needs q (kUsesQ).
+template <typename Step>
+constexpr bool kWritesOutput = Step::kUsesQ && !Step::kBackward;
+
+// The chunk that a consumer is working on. The work tile stays in shared memory to save registers.
+struct ChunkContext {
+  const Sizes& sizes;
+  const ScanParams& scan;
+  const WorkTile& work;
+  int consumer, step;
+
+  __device__ __forceinline__ int value_start() const {
+    return work.value_start + consumer * kTileWidth;
+  }
+
+  // This chunk's matrix of V x `width`, among those that the scan saves.
+  __device__ __forceinline__ char* saved_matrix(char* saved, int width) const {
+    const int64_t number = int64_t{work.first_chunk + step} * sizes.heads + work.head;
+    return saved + number * (2 * sizes.value_dim * width);
+  }
+
+  __device__ __forceinline__ void save_v_new(const OperandTile& v_new) const {
+    store_core_matrices(v_new, saved_matrix(scan.saved.v_new, kChunk), sizes.value_dim, kChunk,
+                        value_start(), 0);
+  }
+
+  // Transposes the output through the consumer's tile of v, which is free by now.
+  __device__ __forceinline__ void store_output(const OperandTile& transposed,
+                                               SmemTile& v_tile) const {
+    v_tile.store_transposed(transposed);
+    warpgroup_sync();
+    store_rows(v_tile, scan.output, work.sequence.chunk(step), work.head, value_start(),
+               sizes.value_dim);
+  }
+
+  // For a sequence with nothing to compute.
+  template <typename T>
+  __device__ __forceinline__ void fill_output() const {
+    const Sequence& sequence = work.sequence;
+    const uint32_t pair = pack_pair<T>(sequence.fill_value(), sequence.fill_value());
+    const int column = value_start() + thread_column();
+    if (!scan.output.data || column >= sizes.value_dim) return;
+#pragma unroll 1
+    for (int row = thread_row(0); row < sequence.length; row += 16) {
+      char* start = address(scan.output, sequence.batch, sequence.start + row, work.head);
+      *reinterpret_cast<uint4*>(start + 2 * column) = {pair, pair, pair, pair};
+    }
+  }
+
+  // Where the state before this chunk has to be stored: a checkpoint, the cache, or nowhere.
+  __device__ __forceinline__ float* state_destination(const Cache& cache) const {
+    const Checkpoints& checkpoints = scan.checkpoints;
+    if (checkpoints.states && step < work.chunks && step % checkpoints.every == 0) {
+      const int64_t row = checkpoints.offsets[work.number] + step / checkpoints.every;
+      return state_at(checkpoints.states, sizes, row, work.head);
+    }
+    const bool commits = cache.lengths && step > 0 && step == work.sequence.whole_chunks();
+    return commits ? work.state_in : nullptr;
+  }
+};
+
+// Issues `operands tiles^T` as one wgmma batch.
+template <typename T>
+__device__ __forceinline__ void issue_state_gemm(AccTile& product,
+                                                 const OperandTile (&operands)[kHeadTiles],
+                                                 const SmemTile* tiles) {
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p)
+    warpgroup_gemm<T, Major::K>(product, operands[p], tiles[p], p > 0);
+  warpgroup_commit_batch();
+}
+
+// Rounds the state into `operands`, and returns `operands tiles^T`. While that product runs, it
+// saves the rounded state if asked to, and decays the float32 one.
+template <typename T, Rule kRule>
+__device__ __forceinline__ AccTile multiply_and_decay_state(State& state,
+                                                            OperandTile (&operands)[kHeadTiles],
+                                                            const SmemTile* tiles,
+                                                            const Stage<kRule>& stage,
+                                                            const ChunkContext& context) {
+  const Sizes& sizes = context.sizes;
+  operands[0] = downcast<T>(state.tiles[0]), operands[1] = downcast<T>(state.tiles[1]);
+  AccTile product;
+  warpgroup_arrive(operands[0], operands[1]);
+  issue_state_gemm<T>(product, operands, tiles);
+  if (context.scan.saved.states) {
+    char* matrix = context.saved_matrix(context.scan.saved.states, sizes.key_dim);
+    const int value_start = context.value_start();
+    store_core_matrices(operands[0], matrix, sizes.value_dim, sizes.key_dim, value_start, 0);
+    store_core_matrices(operands[1], matrix, sizes.value_dim, sizes.key_dim, value_start,
+                        kTileWidth);
+  }
+  state.decay(stage);
+  warpgroup_wait<0>(product, state.tiles[0], state.tiles[1]);
+  return product;
+}
+
+}  // namespace samebits::linattn
