@@ -35,7 +35,7 @@ from samebits.linattn.triton.tiles import (
     view,
 )
 
-_REGISTERS = 168  # with a scalar gate, so that three programs fit on an SM
+_REGISTERS = 168  # for GDN's usual heads, so that three programs fit on an SM
 
 
 class Prepared(NamedTuple):
@@ -106,7 +106,7 @@ def prepare(
             CHANNEL_GATES=channel_gates,
             GDN2=x.b.ndim == 4,
             num_stages=1,
-            maxnreg=None if channel_gates else _REGISTERS,
+            maxnreg=_REGISTERS if key_dim == 128 and not channel_gates else None,
         )
     return prepared
 
@@ -154,8 +154,11 @@ def _prepare(
     # Loaded first, so that their latency passes with that of q and k.
     if not CHANNEL_GATES:
         scalar_gates = load_scalars(g, cached_g, chunk, head)
-    if not GDN2:
         beta = load_scalars(b, cached_b, chunk, head)[:, None]
+
+    # The variants that spill without `_keep_narrow`. No bit depends on these.
+    NARROW_Q: tl.constexpr = GDN2 or cached_k is not None
+    NARROW_K: tl.constexpr = cached_k is not None and (not GDN2 or K < 128)
 
     # With channel gates, qk's upper triangle holds the transpose of kk at first.
     qk, kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -168,12 +171,16 @@ def _prepare(
             diagonal = row[:, None] == row[None, :]
             qk = tl.where(diagonal, tl.dot(raw_query, tl.trans(raw_key), qk), qk)
             erase_gate = load_rows(b, cached_b, chunk, head, channel, K) if GDN2 else None
-            qk = _add_channel_intra(qk, raw_query, raw_key, erase_gate, gates, span_masks)
+            qk = _add_channel_intra(
+                qk, raw_query, raw_key, erase_gate, gates, span_masks, NARROW_Q, NARROW_K
+            )
         else:
             qk = tl.dot(raw_query, tl.trans(raw_key), qk)
             kk = tl.dot(raw_key, tl.trans(raw_key), kk)
     if CHANNEL_GATES:
-        kk = tl.trans(qk) if GDN2 else tl.trans(qk) * beta
+        kk = tl.trans(qk)
+        if not GDN2:
+            kk *= load_scalars(b, cached_b, chunk, head)[:, None]
     else:
         log_from_start, log_to_end, log_total = decays.scalar_log_decays(scalar_gates)
         pairs = decays.scalar_pair_decays(log_from_start)
@@ -221,16 +228,18 @@ def _add_channel_intra(
     erase_gate: tl.tensor,
     gates: tl.tensor,
     span_masks: tl.tensor,
+    NARROW_Q: tl.constexpr,
+    NARROW_K: tl.constexpr,
 ) -> tl.tensor:
     """Adds these channels' share of both matrices, with one product a level: for j < t,
     `q_t . k_j` goes to [t, j], and `(b k)_t . k_j` to [j, t]. Both are decayed from j to t."""
     row = tl.arange(0, CHUNK)[:, None]
-    for level in tl.range(LEVELS, disable_licm=erase_gate is not None):
+    for level in tl.range(LEVELS, disable_licm=NARROW_Q):
         decay, later = decays.level_decays(span_masks, gates, level), (row >> level & 1) != 0
-        if erase_gate is not None:
-            # XOR with zero. Otherwise ptxas keeps q in float32 outside the loop, and spills.
-            bits = query.to(tl.int16, bitcast=True) ^ tl.cast(level >> 3, tl.int16)
-            query = bits.to(key.dtype, bitcast=True)
+        if NARROW_Q:
+            query = _keep_narrow(query, level)
+        if NARROW_K:
+            key = _keep_narrow(key, level)
         right = key.to(tl.float32) * decay
         left = tl.where(later, query.to(tl.float32) * decay, right).to(key.dtype)
         if erase_gate is not None:
@@ -238,3 +247,11 @@ def _add_channel_intra(
         right = right.to(key.dtype)
         total = tl.where(level_pairs(level), tl.dot(left, tl.trans(right), total), total)
     return total
+
+
+@triton.jit
+def _keep_narrow(x: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """x, XORed with a zero that depends on the loop. Otherwise ptxas widens x to float32 before the
+    loop, and spills."""
+    bits = x.to(tl.int16, bitcast=True) ^ tl.cast(level >> 3, tl.int16)
+    return bits.to(x.dtype, bitcast=True)
