@@ -135,6 +135,31 @@ def test_verl_has_the_bits_of_the_configs_numbers_after_it_replaced_the_forward(
 
 
 @pytest.mark.parametrize("backend_name", ["torch", "triton"])
+def test_verl_in_a_whole_graph_scores_a_plain_head_and_refuses_another(backend_name):
+    plain, capped = tiny("gemma2", final_logit_softcapping=None), tiny("gemma2")
+    torch.compiler.reset()
+    whole = torch.compile(verls(backend_name), backend="eager", fullgraph=True)
+    with verl.patch():
+        assert_same_bits(by_verl(plain, whole), by_verl(plain, verls(backend_name)))
+        with pytest.raises(RuntimeError, match="Gemma2ForCausalLM's head is more than a product"):
+            by_verl(capped, whole)
+
+
+def test_verls_heads_called_directly_in_a_whole_graph():
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
+    from verl.utils.kernel import linear_cross_entropy
+
+    def both(*inputs):
+        flat = linear_cross_entropy.linear_cross_entropy(*inputs)
+        return FusedLinearForPPO().forward(*inputs), flat
+
+    inputs = normal((2, 7, 16), 0), normal((40, 16), 1), IDS
+    with verl.patch():
+        whole = torch.compile(both, backend="eager", fullgraph=True)
+        assert_same_bits(whole(*inputs), both(*inputs))
+
+
+@pytest.mark.parametrize("backend_name", ["torch", "triton"])
 @pytest.mark.parametrize(
     ("family", "prefix"),
     [("qwen2_vl", "Qwen2VL"), ("qwen3_vl", "Qwen3VL"), ("qwen3_5", "Qwen3_5"), ("glm4v", "Glm4v")],

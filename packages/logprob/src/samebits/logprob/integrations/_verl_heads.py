@@ -11,6 +11,7 @@ from samebits.core.patching import PatchError, call_through, has_user_hooks
 from samebits.logprob import linear_token_stats, token_stats
 from samebits.logprob.integrations._model_head import UnfusableError, fused_head, own_logits
 from samebits.logprob.integrations._shared import caller_variables, in_compute_dtype, model_of
+from samebits.logprob.integrations._whole_graph import needs_no_model
 
 Scores = tuple[Tensor, Tensor]  # log-probs and entropies
 
@@ -18,7 +19,7 @@ Scores = tuple[Tensor, Tensor]  # log-probs and entropies
 def head(
     hidden_states: Tensor, vocab_weights: Tensor, input_ids: Tensor, temperature: float = 1.0
 ) -> Scores:
-    if (caller := caller_variables("verl.models.transformers.")) is not None:
+    if (caller := _caller("verl.models.transformers.")) is not None:
         return _by_model(model_of(caller), hidden_states, vocab_weights, input_ids, temperature)
     return _fused(hidden_states, vocab_weights, input_ids, temperature=temperature)
 
@@ -33,7 +34,7 @@ def flat_head(
 ) -> Scores:
     reduction = reduction.lower()
     check_choice("reduction", reduction, ("none", "sum", "mean"))
-    if (caller := caller_variables("verl.models.transformers.")) is not None:
+    if (caller := _caller("verl.models.transformers.")) is not None:
         labels = labels.reshape(hidden.shape[:-1])
         scores = _by_model(model_of(caller), hidden, weight, labels, temperature)
         logprob, entropy = (values.flatten() for values in scores)
@@ -43,7 +44,7 @@ def flat_head(
         if options and hidden.requires_grad:
             # Every rank gets the whole gradient here, and Megatron goes on to add the ranks' up.
             hidden.register_hook(lambda gradient: gradient / dist_process_group.size())
-        if (caller := caller_variables("verl.models.mcore.")) is not None:
+        if (caller := _caller("verl.models.mcore.")) is not None:
             options |= _megatron_options(caller)
         logprob, entropy = _fused(
             hidden, weight, labels.flatten(), temperature=temperature, **options
@@ -56,6 +57,10 @@ def shard_options(width: int, group: Any) -> dict[str, Any]:
     if group is None or group.size() == 1:
         return {}
     return {"group": group, "vocab_offset": group.rank() * width}
+
+
+def _caller(package: str) -> dict[str, Any] | None:
+    return None if needs_no_model() else caller_variables(package)
 
 
 def _fused(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Scores:
