@@ -261,3 +261,29 @@ def test_a_cache_refuses_packed_samples_and_stays_as_it_was(patched):
     with pytest.raises(ValueError, match="can't continue packed sequences"):
         linear_layer(model)(model.model.embed_tokens(TOKENS), cache, cu_seqlens=OFFSETS)
     assert_close(logits(model, TOKENS[:, 9:], cache), logits(model, TOKENS)[:, 9:])
+
+
+def test_parents_that_other_code_wrapped_before_the_patch():
+    """As accelerate's mixed precision and `torch.compile(module.forward)` do."""
+    model, calls = tiny(), []
+    parents = model.model, model.model.layers[0]
+
+    def wrap(forward):
+        return lambda *args, **kwargs: calls.append(kwargs) or forward(*args, **kwargs)
+
+    for module in parents:
+        module.forward = wrap(module.forward)
+    wrappers = [module.forward for module in parents]
+    tokens, positions = 1 + torch.arange(12)[None], torch.arange(6).repeat(2)[None]
+
+    def leak():
+        packed = logits(model, tokens, position_ids=positions, use_cache=False)
+        return (packed[:, 6:] - logits(model, tokens[:, 6:])).abs().max()
+
+    assert leak() > 1e-2
+    with patch(model), patch(model):
+        calls.clear()
+        assert leak() < 1e-4
+    assert len(calls) == 4
+    assert not any("inner" in keywords for keywords in calls)
+    assert [module.forward for module in parents] == wrappers

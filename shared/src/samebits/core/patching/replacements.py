@@ -83,21 +83,29 @@ class Method(Replacement):
     """One object's method."""
 
     hub_kernel: object = None  # the `kernels` library's note on the forward that this displaced
+    inner: Any = None  # other code that this goes around
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        if not runs_own_code(self.owner, self.attribute):
+        if runs_own_code(self.owner, self.attribute):
+            return
+        if not site.wraps:
             raise PatchError(
                 f"{site.name} is already wrapped or replaced by other code, which a patch would "
                 "bypass: patch first, and add hooks, offloading or caching afterwards"
             )
+        self.inner = vars(self.owner)[_slot(self.owner, self.attribute)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if FUNCTION_KEYWORD in kwargs:
             return kwargs.pop(FUNCTION_KEYWORD)(self.owner, *args, **kwargs)
         if not self.active:
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
             return getattr(type(self.owner), self.attribute)(self.owner, *args, **kwargs)
         self._count()
+        if self.inner is not None:
+            kwargs["inner"] = self.inner
         return self.function(self.owner, *args, **kwargs, **self.options)
 
     @property

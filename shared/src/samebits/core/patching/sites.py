@@ -24,6 +24,9 @@ class Site(NamedTuple):
     attribute: str
     function: Callable[..., Any]  # importable, so that a patched model can be pickled
     options: Mapping[str, Any]
+    # The function only passes a call on, so it may go around other code that is in the method's
+    # place. It then gets that code as the keyword `inner`.
+    wraps: bool = False
 
 
 def record_name(attribute: str) -> str:

@@ -42,7 +42,8 @@ def parent_sites(root: nn.Module, prefix: str) -> Iterator[Site]:
         for at, module in [each for each in parents if isinstance(each[1], kind)][-1:]:
             names = tuple(inspect.signature(type(module).forward).parameters)[1:]
             if "position_ids" in names or kind is PreTrainedModel:
-                yield Site(".".join([*at, "forward"]), module, "forward", forward, {"names": names})
+                name = ".".join([*at, "forward"])
+                yield Site(name, module, "forward", forward, {"names": names}, wraps=True)
 
 
 def _model_forward(model: Any, /, *args: Any, names: tuple[str, ...], **kwargs: Any) -> Any:
@@ -127,7 +128,10 @@ def _call(
 ) -> Any:
     """Calls the framework's forward. Positional arguments stay so, which checkpointing needs."""
     changed = [changes.pop(name, value) for name, value in zip(names, args, strict=False)]
-    return type(module).forward(module, *changed, *args[len(changed) :], **kwargs | changes)
+    args, kwargs = (*changed, *args[len(changed) :]), kwargs | changes
+    if (inner := kwargs.pop("inner", None)) is not None:
+        return inner(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 def _cache(given: dict[str, Any]) -> Any:
