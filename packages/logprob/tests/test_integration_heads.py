@@ -178,6 +178,23 @@ def test_verls_forwards_for_vision_models(family, prefix, backend_name):
         assert_scores_as_itself(model, lambda: by_verl(model, forward))
 
 
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_trl_stays_patched_in_a_compiled_model(monkeypatch, with_gradient):
+    from trl.trainer import utils
+
+    monkeypatch.setattr(utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", 40)  # TRL's own then traces whole
+    model, own = tiny("qwen2"), vars(utils._ChunkedLogProbFunction)["forward"]
+    utils.add_fused_lm_head(model, 0.8)
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(model, backend="eager"), {"labels": IDS, "fused_lm_head": True}
+    with trl.patch(), torch.set_grad_enabled(with_gradient):
+        with trace() as records:
+            got = compiled(IDS, **inputs).log_probs
+        assert records
+        assert_same_bits(got, model(IDS, **inputs).log_probs)
+    assert vars(utils._ChunkedLogProbFunction)["forward"] is own
+
+
 UNFUSABLE = [
     (with_lora, "its LM head is a peft.tuners.lora"),
     (with_a_token_forbidden, "its forward does more than scale and cap"),

@@ -12,6 +12,7 @@ from samebits.core.patching.children import unwrapped as unwrapped
 from samebits.core.patching.handle import Patch
 from samebits.core.patching.handle import compose as compose
 from samebits.core.patching.handle import install as install
+from samebits.core.patching.handle import own_forward as own_forward
 from samebits.core.patching.probe import computes as computes
 from samebits.core.patching.replacements import Method
 from samebits.core.patching.sites import PatchError

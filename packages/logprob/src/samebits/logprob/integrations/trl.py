@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.patching import Patch, PatchError, function_site, install
+from samebits.core.patching import Patch, PatchError, Site, function_site, install, own_forward
 from samebits.logprob import (
     linear_logprob,
     linear_token_stats,
@@ -40,6 +40,9 @@ def patch() -> Patch:
         function_site(utils, "entropy_from_logits", _entropy),
         function_site(utils, "selective_log_softmax_and_entropy", _logprob_and_entropy),
     ]
+    # torch.compile traces an autograd function's `forward`, and would never see our `apply`. It
+    # can't trace one that a patch holds, so it breaks the graph there and calls `apply`.
+    sites.append(Site(f"{utils}.{head}.forward", sites[0].owner, "forward", own_forward, {}))
     return install(sites, wanted=f"log-prob function in {utils}")
 
 
