@@ -158,3 +158,23 @@ def test_a_model_that_version_0_1_pickled():
         with trace() as records:
             assert_same_bits(mlp(**{name: x}), expected)
         assert len(records) == 1
+
+
+@pytest.mark.parametrize(("inner", "kept"), [(100, 64), (128, 48)])
+def test_channels_that_a_forward_drops_stay_dropped(inner, kept):
+    class Pruned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_proj, self.up_proj = nn.Linear(64, 128), nn.Linear(64, 128)
+            self.down_proj = nn.Linear(128, 64)
+
+        def forward(self, x):
+            product = (silu(self.gate_proj(x)) * self.up_proj(x)).clone()
+            product[..., inner:] = 0
+            return self.down_proj(product)[..., :kept]
+
+    mlp, x = Pruned(), normal((3, 64), 0)
+    expected = mlp(x)
+    with patch(mlp), trace() as records:
+        torch.testing.assert_close(mlp(x), expected)
+    assert records

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from samebits.core.patching import Stub, computes, isolated, stand_in
 from samebits.swiglu import oracle
+from samebits.swiglu.integrations._products import is_projection
 
 _ROWS, _HIDDEN, _INNER = (2, 32), 24, 40  # of the probe
+_FEW_ROWS = (1, 4)
 _DEFAULTS = {"alpha": 1.0, "up_offset": 0.0, "limit": None}
 
 
@@ -35,8 +37,17 @@ def mlp_options(mlp: nn.Module) -> dict[str, Any] | None:
                 options |= layout | {"projections": order}
                 twin = partial(_mlp, **options)
                 if computes(mlp, twin, [(*_ROWS, _HIDDEN)], stubs=stubs, pointwise=True):
-                    return options
+                    return options if _holds_at_own_widths(mlp, twin, order) else None
     return None
+
+
+def _holds_at_own_widths(mlp: nn.Module, twin: Callable[..., Any], order: tuple[str, ...]) -> bool:
+    """A slice or a mask of the channels may lie past the probe's widths."""
+    projections = {name: getattr(mlp, name) for name in order}
+    if not all(map(is_projection, projections.values())):
+        return True
+    stubs = {name: (*_FEW_ROWS, child.out_features) for name, child in projections.items()}
+    return computes(mlp, twin, [(*_FEW_ROWS, projections[order[0]].in_features)], stubs=stubs)
 
 
 def gate_options(experts: nn.Module) -> dict[str, Any] | None:
