@@ -81,3 +81,16 @@ def test_the_references_keep_their_bits(suite):
     with in_float64():
         results = case.evaluate(inputs)
     assert_same_bits(results, case.evaluate(inputs))
+
+
+def test_in_float64_covers_an_exported_program():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(3000, 8), torch.nn.LayerNorm(8), torch.nn.SiLU(), torch.nn.Softmax(-1)
+    )
+    x = torch.randn(8, 3000)
+    exported = torch.export.export(model, (x,)).module()
+    with in_float64():
+        expected = model(x)
+        assert torch.equal(exported(x), expected)
+    assert not torch.equal(exported(x), expected)

@@ -19,8 +19,8 @@ Function = Callable[..., Any]
 
 
 def _spellings(names: str) -> tuple[Function, ...]:
-    """Each operation as a function and as a method, in place too."""
-    owners = (torch, torch.linalg, functional, Tensor)
+    """Each operation as a function, a method and an exported program's operator, in place too."""
+    owners = (torch, torch.linalg, functional, Tensor, torch.ops.aten)
     found = (
         getattr(x, name + end, None) for x in owners for name in names.split() for end in ("", "_")
     )
@@ -43,7 +43,7 @@ KINDS: Mapping[str, tuple[Function, ...]] = {
 _NARROWED_BY_AUTOCAST = {
     *KINDS["linear"],
     *KINDS["convolution"],
-    functional.scaled_dot_product_attention,
+    *_spellings("scaled_dot_product_attention"),
 }
 
 
@@ -100,8 +100,9 @@ class _Widening(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         options = dict(kwargs or {})
-        if function in self.functions and any(map(_is_narrow, tree_leaves((args, options)))):
-            return _run_widened(function, args, options)
+        operation = getattr(function, "overloadpacket", function)
+        if operation in self.functions and any(map(_is_narrow, tree_leaves((args, options)))):
+            return _run_widened(operation, args, options)
         return function(*args, **options)
 
 
