@@ -8,7 +8,7 @@ import torch
 
 from samebits.core.check import error_against
 from samebits.core.testing import assert_same_bits, integers, normal
-from samebits.logprob import log_softmax, ops, oracle, selected_logprob, token_stats
+from samebits.logprob import log_softmax, oracle, selected_logprob, steps, token_stats
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -198,7 +198,9 @@ def test_no_targets_still_give_statistics(backend, device):
 @pytest.mark.sanitize
 def test_unvalidated_bad_values_turn_only_their_row_into_nan(backend, device, monkeypatch):
     if device.type == "cpu":  # where they would otherwise raise
-        monkeypatch.setattr(ops._token_stats, "step", replace(ops._SCORE, check_values=None))
+        monkeypatch.setattr(
+            steps.token_stats, "step", replace(steps.token_stats.step, check_values=None)
+        )
     logits = normal((7, 50), 7).to(device).requires_grad_()
     targets = torch.tensor([[1, 2], [1, 48], [-1, 2], [2**40, 2], [1, 2], [1, 2], [1, 2]])
     temperature = torch.tensor([1, 1, 1, 1, 0, -1, math.nan], device=device)
