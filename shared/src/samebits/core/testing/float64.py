@@ -31,7 +31,8 @@ def _spellings(names: str) -> tuple[Function, ...]:
 KINDS: Mapping[str, tuple[Function, ...]] = {
     "linear": _spellings(
         "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot inner vecdot addmm addmv "
-        "addbmm baddbmm einsum tensordot multi_dot _grouped_mm multi_head_attention_forward"
+        "addbmm baddbmm einsum tensordot multi_dot chain_matmul _grouped_mm "
+        "multi_head_attention_forward"
     ),
     "attention": _spellings("scaled_dot_product_attention softmax multi_head_attention_forward"),
     "convolution": _spellings(
