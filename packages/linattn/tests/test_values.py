@@ -101,9 +101,9 @@ def test_a_nan_gate_is_not_hidden(rule, backend, run):
     assert_same_bits((output[1], state[1]), (clean.output[1], clean.final_state[1]))
 
 
-def correlated(rule, tokens, spread):
+def correlated(rule, tokens, spread, key_seed=5):
     inputs = sample(rule, (1, tokens), states=True)
-    keys = normal((32,), 5) + spread * normal(inputs["k"].shape, 6)
+    keys = normal((32,), key_seed) + spread * normal(inputs["k"].shape, 6)
     inputs["k"] = torch.nn.functional.normalize(keys, dim=-1).bfloat16()
     inputs["g"] = -0.02 + 0.01 * inputs["g"]
     return inputs | {n: torch.ones_like(inputs[n]) for n in ("beta", "b", "w") if n in inputs}
@@ -118,6 +118,13 @@ def test_repeated_and_correlated_keys(rule, spread, kernels, run):
         erase = "b" if rule == "gdn2" else "beta"
         run.assert_close({erase: results.pop(erase)}, {erase: exact.pop(erase)}, 2**-3)
     run.assert_close(results, exact, 2**-5)
+
+
+@pytest.mark.parametrize("key_seed", [1, 2, 3, 4])
+def test_the_gates_gradient_on_a_repeated_key(key_seed, kernels, run):
+    """Its error follows how each key happens to round."""
+    inputs = correlated("gdn", 128, 0.0, key_seed)
+    run.assert_close({"g": run.both("gdn", inputs)["g"]}, {"g": run.exact(inputs)["g"]}, 2**-5)
 
 
 def one_key(rule, tokens, gate):

@@ -9,6 +9,7 @@ With residual = w v - (decayed b k) S, and v_new = inverse residual:
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -34,8 +35,9 @@ from samebits.linattn.triton.tiles import (
 
 class IntraGradients(NamedTuple):
     grad_residuals: Tensor
-    # For a scalar gate: strictly lower triangles, times each pair's decay. For channel gates:
-    # symmetric, and stored by `store_levels`.
+    # For a scalar gate: strictly lower triangles, times each pair's decay. a_kk's upper triangle
+    # holds its rounding errors, transposed, which a repeated key would magnify in the gate's
+    # gradient. For channel gates: symmetric, and stored by `store_levels`.
     grad_a_qk: Tensor
     grad_a_kk: Tensor
     # a_qk's diagonal has no decay. Kept apart, its rounding error can't drown a small gate
@@ -148,8 +150,16 @@ def _dv(
             tl.where(earlier, grad_qk * pairs, 0.0),
             tl.where(earlier, grad_kk * pairs, 0.0),
         )
+        grad_kk = _with_rounding_errors(-grad_kk, transposed.dtype)
         store_block(grad_a_qk, block, row, row, grad_qk, CHUNK, CHUNK)
-        store_block(grad_a_kk, block, row, row, -grad_kk, CHUNK, CHUNK)
+        store_block(grad_a_kk, block, row, row, grad_kk, CHUNK, CHUNK)
     else:
         store_levels(grad_a_qk, block, tl.where(earlier, grad_qk, tl.trans(grad_qk)))
         store_levels(grad_a_kk, block, -tl.where(earlier, grad_kk, tl.trans(grad_kk)))
+
+
+@triton.jit
+def _with_rounding_errors(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds a strictly lower triangle, and puts what that loses into the upper one."""
+    rounded = lower.to(dtype)
+    return rounded + tl.trans((lower - rounded.to(tl.float32)).to(dtype))
