@@ -171,7 +171,7 @@ def lower_bounds(session: nox.Session) -> None:
     more = ["-k", f"not ({LATER_MODELS})", *more]
     for name in names:
         project = tomllib.loads((OPERATORS[name] / "pyproject.toml").read_text())["project"]
-        for extra, requirements in project["optional-dependencies"].items():
+        for extra, requirements in project.get("optional-dependencies", {}).items():
             oldest = [requirement.replace(">=", "==") for requirement in requirements]
             run_integration_tests(session, [name], oldest, f"{name}/tests/*_{extra}*.py", more)
 

@@ -27,6 +27,7 @@ nav:
       - docs/linear-logprob.md
       - docs/shards.md
       - linattn: packages/linattn/README.md
+      - matmul: packages/matmul/README.md
       - swiglu: packages/swiglu/README.md
       - adaln: packages/adaln/README.md
       - sigma-h3: packages/sigma-h3/README.md
@@ -40,5 +41,6 @@ nav:
       - docs/numerics.md
       - docs/hopper.md
       - docs/linattn-kernels.md
+      - docs/matmul-kernels.md
       - docs/adding-an-operator.md
       - docs/releasing.md

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ def public_modules() -> list[str]:
     integrations = [
         module.name
         for parent in (f"{package}.integrations" for package in packages)
+        if importlib.util.find_spec(parent)
         for module in pkgutil.iter_modules(importlib.import_module(parent).__path__, f"{parent}.")
     ]
     more = [f"samebits.{name}" for name in _MORE_MODULES]

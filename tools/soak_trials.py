@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import adaln, linattn, logprob, sigma_h3, swiglu
+from samebits import adaln, linattn, logprob, matmul, sigma_h3, swiglu
 from samebits.core.arguments import FLOATS
 from samebits.core.suite import Inputs, tensors_of
 from samebits.core.testing import assert_same_bits
@@ -111,6 +111,28 @@ def linear_logprob_trial(draw: Draw) -> None:
     assert_same_bits(in_two_steps, fused["output 0"], label="project")
 
 
+def matmul_trial(draw: Draw) -> None:
+    rows, width, depth = draw.size(3000), draw.size(3000), draw.size(2000)
+    dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
+    groups, x = draw.cuts(rows), draw.floats(dtype, rows, depth)
+    weight = draw.floats(dtype, len(groups), width, depth, std=depth**-0.5)
+    bias = draw.floats(dtype, len(groups), width)
+    if draw.random() < 0.5:
+        weight = weight.mT.contiguous().mT
+    offsets = torch.tensor([start for start, _ in groups] + [rows], device=draw.device)
+    inputs = {"x": x, "weight": weight, "offsets": offsets, "bias": bias}
+    grouped = _with_gradients(matmul.grouped_linear, inputs, draw.backend)
+
+    expert = draw.choice([at for at, (start, stop) in enumerate(groups) if start < stop])
+    own, shared = slice(*groups[expert]), {"weight": weight[expert], "bias": bias[expert]}
+    alone = _assert_invariant(draw, matmul.linear, {"x": x[own]}, shared, portable=False)
+    of_group = {name: x[expert if name in shared else own] for name, x in grouped.items()}
+    assert_same_bits(of_group, alone, label="a group")
+    columns = slice(*draw.choice(draw.cuts(width)))
+    shard = matmul.linear(x[own], *(t[columns] for t in shared.values()), backend=draw.backend)
+    assert_same_bits(shard, alone["output 0"][:, columns], label="a shard")
+
+
 def swiglu_trial(draw: Draw) -> None:
     shape = (*(draw.size(24) for _ in range(draw.randint(1, 2))), draw.size(3000))
     gate, up = draw.floats(draw.choice(FLOATS), 2, *shape, std=draw.choice((1, 30)))
@@ -186,6 +208,7 @@ TRIALS = {
     "linattn": linattn_trial,
     "linear-logprob": linear_logprob_trial,
     "logprob": logprob_trial,
+    "matmul": matmul_trial,
     "sigma-h3": sigma_h3_trial,
     "swiglu": swiglu_trial,
 }

@@ -36,6 +36,8 @@ jobs:
             https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo &&
             dnf install --assumeyes cuda-nvcc-12-8 cuda-cudart-devel-12-8
           CIBW_ENVIRONMENT: SAMEBITS_CUDA=on CUDACXX=/usr/local/cuda-12.8/bin/nvcc
+          # matmul's CPU kernel must share torch's OpenMP threads, so no copy is bundled.
+          CIBW_REPAIR_WHEEL_COMMAND: auditwheel repair --exclude libgomp.so.1 -w {dest_dir} {wheel}
       - run: python3 tools/release.py "$GITHUB_REF_NAME" --wheels dist/*.whl
       - uses: actions/upload-artifact@v4
         with:

@@ -31,3 +31,16 @@ def test_an_nvcc_from_before_hopper_is_named(mode, status, text, tmp_path):
     )
     assert result.returncode == status
     assert text in " ".join(result.stderr.split())
+
+
+def test_matmul_builds_without_any_compiler(tmp_path):
+    cmake = [sys.executable, "-m", "cmake", "-S", PACKAGE.with_name("matmul"), "-B", tmp_path]
+    absent = str(tmp_path / "absent")
+    result = subprocess.run(
+        cmake,
+        env=os.environ | {"CXX": absent, "CUDACXX": absent, "SAMEBITS_CUDA": "auto"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0
+    assert "will give the same bits, slowly" in " ".join(result.stderr.split())

@@ -99,7 +99,7 @@ __device__ __forceinline__ void gemm_mainloop(Accumulator<Config::kBlockN> (&acc
     storage.pipeline.consumer_wait(state);
     warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kBlockK / kWgmmaK; ++step) {
+    for (int step = 0; step < Config::kStageK / kWgmmaK; ++step) {
 #pragma unroll
       for (int i = 0; i < Config::kMmasM; ++i) {
         wgmma<typename Config::Element, Config::kMajorA, Config::kMajorB>(

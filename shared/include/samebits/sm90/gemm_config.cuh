@@ -58,6 +58,7 @@ struct GemmConfig {
   using TileB = OperandTile<MajorB, BlockN>;
   static constexpr Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kBlockM = BlockM, kBlockN = BlockN, kStages = Stages;
+  static constexpr int kStageK = kBlockK;  // a kernel with its own producer may raise it
   static constexpr int kMmasM = BlockM / Consumers / kWgmmaM;  // a consumer's, at each step of k
   static constexpr int kConsumerWarps = Consumers * kWarpgroupWarps;
   static constexpr int kThreads = (Consumers + 1) * kWarpgroupThreads;

@@ -1,4 +1,5 @@
-// TMA: one thread starts a copy from global to shared memory, whose bytes complete an mbarrier.
+// TMA: one thread starts a copy between global and shared memory. A load's bytes complete an
+// mbarrier.
 #pragma once
 
 #include <cuda.h>
@@ -21,6 +22,13 @@ struct TmaTensor {
   int64_t rows, columns, row_stride;
   int64_t batches = 1, batch_stride = 0;
 };
+
+// Batch `end` is the window of rows that ends before row `end`, so TMA reads zeros from there on.
+// Row `start` is the window's row `x.rows - (end - start)`.
+inline TmaTensor sliding_windows(const TmaTensor& x) {
+  char* before = static_cast<char*>(x.data) - x.rows * x.row_stride * 2;
+  return {before, x.rows, x.columns, x.row_stride, x.rows + 1, x.row_stride};
+}
 
 // Describes copies of `box_rows` x kBoxColumns elements, which arrive with the 128-byte swizzle.
 // Elements outside their matrix arrive as zeros. The calling thread must have set its device.
@@ -80,6 +88,28 @@ __device__ __forceinline__ void tma_load_multicast(void* target, const TmaDescri
 }
 
 #undef SAMEBITS_TMA_LOAD
+
+// Fetches a descriptor ahead of its first copy.
+__device__ __forceinline__ void tma_prefetch_descriptor(const TmaDescriptor& descriptor) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&descriptor) : "memory");
+}
+
+// Stores a box, but for the elements outside their matrix. `source` is aligned to 1024 bytes, and
+// its writers have called fence_proxy_async.
+__device__ __forceinline__ void tma_store(const void* source, const TmaDescriptor& descriptor,
+                                          TmaCoord at) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+      "cp.async.bulk.commit_group;" ::"l"(&descriptor),
+      "r"(smem_address(source)), "r"(at.column), "r"(at.row), "r"(at.batch)
+      : "memory");
+}
+
+// Waits until all of this thread's stores but the latest kPending have read their source.
+template <int kPending>
+__device__ __forceinline__ void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 // Copies contiguous bytes, with no descriptor. Addresses and size are multiples of 16.
 __device__ __forceinline__ void tma_load_bulk(void* target, const void* source, int bytes,

@@ -11,6 +11,14 @@ constexpr int kWarpgroupThreads = 128, kWarpgroupWarps = 4;
 // branches.
 __device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+// True in one lane of a whole warp, and always the same one. Unlike a test of the lane's index, it
+// lets the compiler issue a TMA copy without a loop over the lanes.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // threadIdx.x, hidden from the optimiser. In a long kernel, it would hoist every address that
 // depends on the index out of the loops, and then spill.
 __device__ __forceinline__ uint32_t opaque_thread_index() {
