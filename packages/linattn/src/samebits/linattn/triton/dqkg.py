@@ -148,7 +148,7 @@ def _dqkg(
         dq = tl.dot(load_rows(grad_output, None, chunk, head, start + row, V), state, dq)
     dq *= _decays(gates, span_masks, _FROM_START) * scale
     dq, dk, grad_cumsum = _add_intra_terms(
-        grad_a_qk, block, query, key, gates, span_masks, dq, dk, grad_cumsum, False
+        grad_a_qk, block, query, key, gates, span_masks, dq, dk, grad_cumsum
     )
     grad_diagonal = tl.load(grad_a_qk_diagonal + block * CHUNK + row)[:, None]
     store_rows(grad_q, chunk, head, column, tl.fma(grad_diagonal, key.to(tl.float32), dq), K)
@@ -165,7 +165,7 @@ def _dqkg(
     factor = load_factors(b, None, chunk, head, column, K, GDN2)
     k_erase = (key.to(tl.float32) * factor).to(tl.float32 if CHANNEL_GATES else key.dtype)
     grad_k_erase, dk, grad_cumsum = _add_intra_terms(
-        grad_a_kk, block, k_erase, key, gates, span_masks, grad_k_erase, dk, grad_cumsum, True
+        grad_a_kk, block, k_erase, key, gates, span_masks, grad_k_erase, dk, grad_cumsum
     )
     factor = load_factors(b, None, chunk, head, column, K, GDN2)
     store_rows(grad_k, chunk, head, column, tl.fma(factor, grad_k_erase, dk), K)
@@ -209,19 +209,16 @@ def _add_intra_terms(
     dx: tl.tensor,
     dk: tl.tensor,
     grad_cumsum: tl.tensor,
-    WITH_ERRORS: tl.constexpr,
 ) -> tl.tuple:
     """Adds the gradients of the terms `x_t . key_j` to dx and dk. Adds what those and all of dx
-    give the cumulative gates to `grad_cumsum`. WITH_ERRORS: see `IntraGradients`."""
+    give the cumulative gates to `grad_cumsum`."""
     row = tl.arange(0, CHUNK)
     if span_masks is None:
         matrix = load_block(matrices, block, row, row, CHUNK, CHUNK)
-        if WITH_ERRORS:
-            errors = tl.where(row[:, None] < row[None, :], matrix, 0.0)
-            matrix = tl.where(row[:, None] > row[None, :], matrix, 0.0)
+        errors = tl.where(row[:, None] < row[None, :], matrix, 0.0)  # see `IntraGradients`
+        matrix = tl.where(row[:, None] > row[None, :], matrix, 0.0)
         dx, as_earlier = tl.dot(matrix, key, dx), tl.dot(tl.trans(matrix), x)
-        if WITH_ERRORS:
-            dx, as_earlier = tl.dot(tl.trans(errors), key, dx), tl.dot(errors, x, as_earlier)
+        dx, as_earlier = tl.dot(tl.trans(errors), key, dx), tl.dot(errors, x, as_earlier)
         grad_cumsum += _by_gate(x.to(tl.float32) * dx - key.to(tl.float32) * as_earlier, False)
         dk += as_earlier
     else:

@@ -35,8 +35,8 @@ from samebits.linattn.triton.tiles import (
 
 class IntraGradients(NamedTuple):
     grad_residuals: Tensor
-    # For a scalar gate: strictly lower triangles, times each pair's decay. a_kk's upper triangle
-    # holds its rounding errors, transposed, which a repeated key would magnify in the gate's
+    # For a scalar gate: strictly lower triangles, times each pair's decay. The upper ones
+    # hold their rounding errors, transposed, which a repeated key would magnify in the gate's
     # gradient. For channel gates: symmetric, and stored by `store_levels`.
     grad_a_qk: Tensor
     grad_a_kk: Tensor
@@ -150,6 +150,7 @@ def _dv(
             tl.where(earlier, grad_qk * pairs, 0.0),
             tl.where(earlier, grad_kk * pairs, 0.0),
         )
+        grad_qk = _with_rounding_errors(grad_qk, transposed.dtype)
         grad_kk = _with_rounding_errors(-grad_kk, transposed.dtype)
         store_block(grad_a_qk, block, row, row, grad_qk, CHUNK, CHUNK)
         store_block(grad_a_kk, block, row, row, grad_kk, CHUNK, CHUNK)
