@@ -66,8 +66,9 @@ struct FirstOverflow {
 
 // Replaces the warp's residuals in `tile` by `v_new = inverse residual`, with zeros from each
 // channel's first overflow on. The others get their usual bits: mma.sync rounds as wgmma does.
+// It is out of line, since the usual path misses the instruction cache when it jumps over code.
 template <typename T>
-__device__ __forceinline__ FirstOverflow v_new_before_overflow(SmemTile& tile, SmemTile& inverse) {
+__device__ __noinline__ FirstOverflow v_new_before_overflow(SmemTile& tile, SmemTile& inverse) {
   FirstOverflow overflow;
   overflow.drop<T>(tile);
 #pragma unroll 1
