@@ -88,6 +88,12 @@ struct GroupedScheduler {
   }
 };
 
+// Batch `end` is the window of rows that ends before row `end`, so TMA reads zeros from there on.
+TmaTensor sliding_windows(const TmaTensor& x) {
+  char* before = static_cast<char*>(x.data) - x.rows * x.row_stride * 2;
+  return {before, x.rows, x.columns, x.row_stride, x.rows + 1, x.row_stride};
+}
+
 template <typename Config, bool kCutsK>
 void grouped(const Problem& p) {
   using Scheduler = GroupedScheduler<Config, kCutsK>;

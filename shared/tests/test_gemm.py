@@ -120,7 +120,9 @@ def test_a_range_of_k_has_the_dense_bits(gemm, device):
     a, b = operand((M, K), 1, device), operand((N, K), 2, device)
     a[:, OFFSETS[-1] :] = b[:, OFFSETS[-1] :] = torch.nan
     offsets = torch.tensor(OFFSETS, dtype=torch.int32, device=device)
-    outs = gemm("bf16_grouped_k", mn_major(a), mn_major(b), 1, offsets, (len(OFFSETS) - 1,))
+    # The sliding windows start K rows before the operands, and TMA needs that address mapped.
+    stored = (torch.cat([x.mT, x.mT])[K:].mT for x in (mn_major(a), mn_major(b)))
+    outs = gemm("bf16_grouped_k", *stored, 1, offsets, (len(OFFSETS) - 1,))
     for out, (begin, end) in zip(outs, pairwise(OFFSETS), strict=True):
         padded = [torch.nn.functional.pad(x[:, begin:end], (0, K - end + begin)) for x in (a, b)]
         assert_same_bits(out, gemm("bf16_128x256", *padded))

@@ -19,7 +19,8 @@ struct Share {
 
   static __host__ __device__ int lines(int extent) { return kMajor == Major::K ? extent : kBlockK; }
 
-  template <int kExtent, int kDepth>
+  // With kRagged, `batch` is the end of k instead, past which the tile is zeros.
+  template <bool kRagged, int kExtent, int kDepth>
   __device__ __forceinline__ void load(StageTile<kMajor, kExtent, kDepth>& tile,
                                        const sm90::TmaDescriptor& descriptor, int mn, int first_k,
                                        int batch, sm90::Mbarrier& full) const {
@@ -33,7 +34,12 @@ struct Share {
                  : sm90::TmaCoord{mn + box * sm90::kBoxColumns, k + first_line, batch});
       });
     };
-    if (multicasts) {
+    if constexpr (kRagged) {
+      for_each_copy([&](char* target, sm90::TmaCoord at) {
+        sm90::tma_load_ragged(target, descriptor, at.column, at.row, batch, full,
+                              multicasts ? cta_mask : 0);
+      });
+    } else if (multicasts) {
       for_each_copy([&](char* target, sm90::TmaCoord at) {
         sm90::tma_load_multicast(target, descriptor, at, full, cta_mask);
       });
@@ -72,20 +78,21 @@ __device__ __forceinline__ void produce(Storage<Config>& storage, const Descript
   sm90::PipelineState state{Config::kStages};
   typename Config::Tiles scheduler(product, plan);
   for (Work work; scheduler.next(work);) {
-    // Offsets that cut k choose a sliding window, which ends with the group.
-    const int batch_a = product.offsets_cut_k ? work.k.stop : 0;
-    const int batch_b = product.offsets_cut_k ? work.k.stop : work.group;
     // Blocks of zeros that fill up the stages come first: after a sum of -0 they would change it.
     const int padding = k_stages<Config>(work) * Config::kStageK - k_blocks(work) * kBlockK;
-    const int first_k = product.k - (work.k.stop - work.k.start) - padding;
 #pragma unroll 1
-    for (int k = first_k; k < product.k; k += Config::kStageK, state.advance()) {
+    for (int k = work.k.start - padding; k < work.k.stop; k += Config::kStageK, state.advance()) {
       auto& stage = storage.stages[state.index()];
       storage.pipeline.producer_acquire(state);
       if (sm90::elect_one()) {
         sm90::Mbarrier& full = storage.pipeline.producer_expect(state, sizeof(stage));
-        b.load(stage.b, descriptors.b, work.column, k, batch_b, full);
-        a.load(stage.a, descriptors.a, work.rows.start, k, batch_a, full);
+        if (Config::kMajorA == Major::MN && product.offsets_cut_k) {
+          b.template load<true>(stage.b, descriptors.b, work.column, k, work.k.stop, full);
+          a.template load<true>(stage.a, descriptors.a, work.rows.start, k, work.k.stop, full);
+        } else {
+          b.template load<false>(stage.b, descriptors.b, work.column, k, work.group, full);
+          a.template load<false>(stage.a, descriptors.a, work.rows.start, k, 0, full);
+        }
       }
       __syncwarp();
     }
@@ -190,8 +197,8 @@ sm90::TmaDescriptor describe(const Product& product, const Operand& x, int size,
       kMajor == Major::K
           ? sm90::TmaTensor{x.data, size, product.k, x.mn_stride, batches, x.group_stride}
           : sm90::TmaTensor{x.data, product.k, size, x.k_stride, batches, x.group_stride};
-  return sm90::make_tma_descriptor(product.offsets_cut_k ? sm90::sliding_windows(tensor) : tensor,
-                                   lines / ctas);
+  return product.offsets_cut_k ? sm90::make_ragged_tma_descriptor(tensor, lines / ctas)
+                               : sm90::make_tma_descriptor(tensor, lines / ctas);
 }
 
 // Launches, if this config is the plan's.

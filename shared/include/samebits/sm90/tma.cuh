@@ -23,16 +23,10 @@ struct TmaTensor {
   int64_t batches = 1, batch_stride = 0;
 };
 
-// Batch `end` is the window of rows that ends before row `end`, so TMA reads zeros from there on.
-// Row `start` is the window's row `x.rows - (end - start)`.
-inline TmaTensor sliding_windows(const TmaTensor& x) {
-  char* before = static_cast<char*>(x.data) - x.rows * x.row_stride * 2;
-  return {before, x.rows, x.columns, x.row_stride, x.rows + 1, x.row_stride};
-}
-
-// Describes copies of `box_rows` x kBoxColumns elements, which arrive with the 128-byte swizzle.
-// Elements outside their matrix arrive as zeros. The calling thread must have set its device.
-inline TmaDescriptor make_tma_descriptor(const TmaTensor& tensor, int box_rows) {
+// Sizes count elements, and strides bytes. Both start with the innermost dimension.
+template <int kRank>
+TmaDescriptor encode_tma_descriptor(void* data, const cuuint64_t (&sizes)[kRank],
+                                    const cuuint64_t (&stride_bytes)[kRank - 1], int box_rows) {
   // Fetched through the runtime, so that the extension imports where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -45,21 +39,40 @@ inline TmaDescriptor make_tma_descriptor(const TmaTensor& tensor, int box_rows) 
     if (function == nullptr) throw std::runtime_error("samebits: the driver doesn't support TMA");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const int64_t batch_stride = tensor.batches > 1 ? tensor.batch_stride : tensor.row_stride;
-  const cuuint64_t sizes[] = {cuuint64_t(tensor.columns), cuuint64_t(tensor.rows),
-                              cuuint64_t(tensor.batches)};
-  const cuuint64_t stride_bytes[] = {cuuint64_t(tensor.row_stride) * 2,
-                                     cuuint64_t(batch_stride) * 2};
-  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
   TmaDescriptor descriptor;
   const CUresult status =
-      encode(&descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, sizes, stride_bytes, box,
+      encode(&descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, stride_bytes, box,
              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("samebits: no TMA descriptor, driver error " + std::to_string(status));
   }
   return descriptor;
+}
+
+// Describes copies of `box_rows` x kBoxColumns elements, which arrive with the 128-byte swizzle.
+// Elements outside their matrix arrive as zeros. The calling thread must have set its device.
+inline TmaDescriptor make_tma_descriptor(const TmaTensor& x, int box_rows) {
+  const cuuint64_t row_bytes = x.row_stride * 2;
+  const cuuint64_t batch_bytes = x.batches > 1 ? x.batch_stride * 2 : row_bytes;
+  return encode_tma_descriptor<3>(
+      x.data, {cuuint64_t(x.columns), cuuint64_t(x.rows), cuuint64_t(x.batches)},
+      {row_bytes, batch_bytes}, box_rows);
+}
+
+constexpr int kMaxRaggedRows = 1 << 30;
+
+// Describes one matrix for `tma_load_ragged`, whose rows end wherever each load says.
+//
+// A window of kMaxRaggedRows rows slides down the matrix, and TMA zeroes what lies past the window.
+// The base address can't move back to the window's start, since TMA faults if it is unmapped. So a
+// fourth dimension subtracts that distance, by wrapping around 64 bits.
+inline TmaDescriptor make_ragged_tma_descriptor(const TmaTensor& x, int box_rows) {
+  const cuuint64_t row_bytes = x.row_stride * 2, ample = 0x7fff0000;
+  return encode_tma_descriptor<4>(x.data, {cuuint64_t(x.columns), kMaxRaggedRows, ample, ample},
+                                  {row_bytes, row_bytes, (cuuint64_t{1} << 35) - row_bytes},
+                                  box_rows);
 }
 
 // A box's first element. It may lie outside the tensor.
@@ -88,6 +101,23 @@ __device__ __forceinline__ void tma_load_multicast(void* target, const TmaDescri
 }
 
 #undef SAMEBITS_TMA_LOAD
+
+// Rows from `end` on arrive as zeros. A `cta_mask` other than 0 multicasts.
+__device__ __forceinline__ void tma_load_ragged(void* target, const TmaDescriptor& descriptor,
+                                                int column, int row, int end, Mbarrier& barrier,
+                                                uint16_t cta_mask) {
+#define SAMEBITS_COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  asm volatile(
+      "{.reg .pred p; setp.eq.u16 p, %7, 0;"
+      "@p " SAMEBITS_COPY
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      "@!p " SAMEBITS_COPY
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;}" ::"r"(smem_address(target)),
+      "l"(&descriptor), "r"(column), "r"(kMaxRaggedRows - end + row), "r"(end), "r"(kMaxRaggedRows),
+      "r"(smem_address(&barrier)), "h"(cta_mask)
+      : "memory");
+#undef SAMEBITS_COPY
+}
 
 // Fetches a descriptor ahead of its first copy.
 __device__ __forceinline__ void tma_prefetch_descriptor(const TmaDescriptor& descriptor) {

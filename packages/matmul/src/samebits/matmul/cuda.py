@@ -21,7 +21,7 @@ from samebits.matmul.cuda_tiles import Layout, Problem, Tile
 
 _C = importlib.import_module("samebits.matmul._C")
 
-_LARGEST_SIZE = 2**31 - 2**12  # the kernels count in int32, up to a cluster's tile past the end
+_LARGEST_SIZE = 2**30  # kMaxRaggedRows; the kernels count in int32
 _VECTOR = VECTOR_BYTES // 2  # in 16-bit elements
 _STRIDED_CTAS_PER_SM = 8
 
