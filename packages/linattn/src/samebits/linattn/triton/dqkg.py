@@ -216,9 +216,9 @@ def _add_intra_terms(
     if span_masks is None:
         matrix = load_block(matrices, block, row, row, CHUNK, CHUNK)
         errors = tl.where(row[:, None] < row[None, :], matrix, 0.0)  # see `IntraGradients`
-        matrix = tl.where(row[:, None] > row[None, :], matrix, 0.0)
-        dx, as_earlier = tl.dot(matrix, key, dx), tl.dot(tl.trans(matrix), x)
-        dx, as_earlier = tl.dot(tl.trans(errors), key, dx), tl.dot(errors, x, as_earlier)
+        matrix -= errors
+        dx = tl.dot(tl.trans(errors), key, tl.dot(matrix, key, dx))
+        as_earlier = tl.dot(errors, x, tl.dot(tl.trans(matrix), x))
         grad_cumsum += _by_gate(x.to(tl.float32) * dx - key.to(tl.float32) * as_earlier, False)
         dk += as_earlier
     else:
