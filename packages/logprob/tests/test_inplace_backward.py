@@ -116,6 +116,15 @@ def test_a_second_pass_is_right_or_raises(make, second, saver, device):
         assert_same_bits(outcome, expected)
 
 
+def test_a_second_pass_by_autograd_grad_raises_and_a_new_call_does_not(device):
+    leaf = normal((3, 40), 0).to(device).requires_grad_()
+    later = SAVERS["hooks that keep"](partial(selected, inplace=False), leaf)
+    torch.autograd.grad(selected(leaf, True), leaf)
+    with pytest.raises(RuntimeError, match="inplace_backward wrote"):
+        torch.autograd.grad(later, leaf)
+    assert torch.autograd.grad(selected(leaf, False), leaf)[0].isfinite().all()
+
+
 @pytest.mark.parametrize("saver", ["hooks that detach", "hooks that keep", "checkpoint"])
 def test_backward_twice_under_hooks(saver, device):
     def twice(leaf, inplace):

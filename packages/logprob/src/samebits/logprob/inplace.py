@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from samebits.core.layout import writable_in_place
-from samebits.core.library import tracing
+from samebits.core.library import PLAIN_TENSORS, tracing
+
+_OVERWRITTEN = "_samebits_overwritten"  # on a storage: the version at which it holds a gradient
+_REFUSAL = (
+    "logits were modified by an inplace operation: inplace_backward wrote their gradient over them "
+    "in an earlier backward pass. Add the losses up and call backward once, or pass "
+    "inplace_backward=False"
+)
 
 
 def run_last(result: Tensor, logits: Tensor) -> None:
@@ -46,11 +53,7 @@ def refuse_later_uses(logits: Tensor) -> None:
 
     def refuse(_: object) -> None:
         if counter._version == version and torch._C._current_graph_task_id() != this_pass:
-            raise RuntimeError(
-                "logits were modified by an inplace operation: inplace_backward wrote their "
-                "gradient over them in an earlier backward pass. Add the losses up and call "
-                "backward once, or pass inplace_backward=False"
-            )
+            raise RuntimeError(_REFUSAL)
 
     for tensor in _with_base(logits):
         if tensor.grad_fn is not None:
@@ -58,6 +61,26 @@ def refuse_later_uses(logits: Tensor) -> None:
         elif tensor.requires_grad:  # a leaf's own hooks would outlive the graphs that read it
             get_gradient_edge(tensor).node.register_prehook(refuse)
     increment_version(logits)
+    setattr(logits.untyped_storage(), _OVERWRITTEN, version)
+
+
+def check_intact(logits: Tensor) -> None:
+    """For our own backward, since `autograd.grad` runs no hook of a leaf."""
+    if (
+        _has_storage(logits)
+        and getattr(logits.untyped_storage(), _OVERWRITTEN, None) == logits._version
+    ):
+        raise RuntimeError(_REFUSAL)
+
+
+def accept_as_they_are(logits: Tensor) -> None:
+    """A new forward call takes whatever the logits hold. A recomputation isn't a new call."""
+    if logits.requires_grad and _has_storage(logits) and torch._C._current_graph_task_id() == -1:
+        vars(logits.untyped_storage()).pop(_OVERWRITTEN, None)
+
+
+def _has_storage(logits: Tensor) -> bool:
+    return not tracing() and type(logits) in PLAIN_TENSORS and not logits.is_inference()
 
 
 def _with_base(logits: Tensor) -> list[Tensor]:

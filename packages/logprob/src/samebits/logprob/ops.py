@@ -146,6 +146,7 @@ def _run(
     out: Tensor | TokenStats | None,
 ) -> Scores:
     given = checked_out(out, call)
+    inplace.accept_as_they_are(call.logits)
     # Imported late, since DTensor takes long and some builds of torch lack torch.distributed.
     if hasattr(call.logits, "device_mesh"):
         from samebits.logprob.shards.dtensor import score_dtensor

@@ -30,6 +30,7 @@ def _logits_gradient(backward: Backward[Score, Scores]) -> dict[str, Tensor | No
             return {"logits": torch.zeros_like(call.logits)}
         targets = local_targets(targets, ignore_index, span.start)
         vocab_size, ignore_index = span.width, LOCAL_IGNORE_INDEX
+    inplace.check_intact(call.logits)
     overwrite = call.inplace_backward and backward.may_overwrite and inplace.is_safe(call.logits)
     grad = backward.run(
         ScoreGrad(

@@ -98,6 +98,7 @@ def partial_stats(
         validate=validate,
         inplace_backward=inplace_backward,
     )
+    inplace.accept_as_they_are(logits)
     message = summarize_shard(call._replace(logits=logits.detach()), backend).message
     call, versions = _guarded(call)
     return PartialStats(message, call, backend, versions)
