@@ -104,7 +104,7 @@ class Op(Generic[Call, Out]):
                 recorder.written += given
         else:
             out = self._route(call, named)
-            for target, result in zip(given, out, strict=False):
+            for target, result in zip(given, out[: len(given)], strict=True):
                 target.copy_(result.view(target.shape))
         return self.out_type(*given, *out[len(given) :])
 

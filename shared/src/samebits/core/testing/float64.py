@@ -46,6 +46,8 @@ _NARROWED_BY_AUTOCAST = {
     *KINDS["convolution"],
     *_spellings("scaled_dot_product_attention"),
 }
+# Where a checkpoint that isn't reentrant starts. Later versions of torch add "_impl".
+_NON_REENTRANT = max(x for x in vars(checkpoint) if x.startswith("_checkpoint_without_reentrant"))
 
 
 def in_float64(*kinds: str) -> AbstractContextManager[object]:
@@ -74,7 +76,7 @@ class _Widening(TorchFunctionMode):
         # Each takes the function as its first argument: one reentrant, and one not.
         for owner, name in (
             (checkpoint.CheckpointFunction, "apply"),
-            (checkpoint, "_checkpoint_without_reentrant_generator"),
+            (checkpoint, _NON_REENTRANT),
         ):
             stack.enter_context(mock.patch.object(owner, name, self._binding(getattr(owner, name))))
         return super().__enter__()
