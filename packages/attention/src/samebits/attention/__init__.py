@@ -1,0 +1,1 @@
+"""Softmax attention whose decode has the bits of training."""
