@@ -1,0 +1,170 @@
+"""The public attention functions and their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.attention.calls import (
+    ATTENTION,
+    Attended,
+    Attention,
+    AttentionGrad,
+    allocate_attended,
+    allocate_grads,
+)
+from samebits.attention.checks import (
+    Options,
+    check_indices,
+    checked_attention,
+    checked_paged_attention,
+    with_unit_stride,
+)
+from samebits.core.arguments import FLOATS
+from samebits.core.fast_path import fast_path
+from samebits.core.op import Backward, Gradient, Op, Step
+from samebits.core.outputs import check_out
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    key_range: Tensor | None = None,
+    query_range: Tensor | None = None,
+    dropped_keys: Tensor | None = None,
+    validate: bool = False,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.T) @ v` for each head. A sequence's queries are its last tokens.
+
+    A row in no sequence may hold anything, and gives zeros, as does a query that sees no key.
+    Autocast rounds q, k, v and the sinks first. Indices are int32 or int64, on q's device.
+
+    Args:
+        q: `[B, T, H, D]`, in bfloat16, float16 or float32. If packed, `[T, H, D]` or a B of 1.
+        k: `[B, L, G, D]`, or `[L, G, D]` if q is `[T, H, D]`. G divides H.
+        v: like k.
+        causal: whether a query sees only the keys up to its own.
+        scale: above 0. None is `D ** -0.5`.
+        window: how many keys a causal query sees, its own included.
+        sinks: `[H]`, in q's dtype or float32. A logit for each head, which takes a share of the
+            softmax and has no value.
+        softcap: turns each logit x into `softcap * tanh(x / softcap)`.
+        cu_seqlens: `[S + 1]`, the offsets of packed sequences in q.
+        cu_seqlens_k: their offsets in k and v, if those differ.
+        key_range: `[B, 2]`, the start and end of each entry's real keys in a padded batch.
+        query_range: `[B, 2]`, likewise for the queries. None is every row, but in a causal call
+            with `key_range` it is the rows that lie at real keys, if q is the last T of L tokens.
+            So a static cache, whose queries lie before its unfilled part, needs both.
+        dropped_keys: `[B]` or `[S]`, how many keys a sliding cache has dropped from the start of
+            each sequence. The bits depend on a key's position in its whole sequence.
+        validate: raises on a bad offset or range. This waits for the GPU.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result, which has q's shape. Such a call has no gradient.
+    """
+    if torch._C._is_any_autocast_enabled():
+        q, k, v, sinks = map(_autocast, (q, k, v, sinks))
+    options = Options(causal, scale, window, sinks, softcap, validate)
+    layout = (cu_seqlens, cu_seqlens_k, key_range, query_range, dropped_keys)
+    return _attention(q, k, v, layout, options, backend, out)
+
+
+def paged_attention(
+    q: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    block_table: Tensor,
+    kv_lengths: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    validate: bool = False,
+    backend: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`attention` over a paged cache, with the same options and bits. It has no gradient.
+
+    Args:
+        q: `[T, H, D]` with `cu_seqlens`, and otherwise `[S, H, D]` or `[S, T, H, D]`.
+        key_pages: `[P, page_size, G, D]`, in any strides. The page size is a multiple of 16.
+        value_pages: like key_pages.
+        block_table: `[S, pages]`, each sequence's pages in order. An entry that no query sees may
+            be anything. Otherwise a page outside the pool gives NaN to the queries that see it.
+        kv_lengths: `[S]`, each sequence's keys, those of the queries included. A padded step has 0.
+        cu_seqlens: `[S + 1]`, the offsets of the sequences' queries. Rows past the last are zeros.
+        validate: raises on a bad offset, length or page. This waits for the GPU.
+    """
+    if torch._C._is_any_autocast_enabled():
+        q, sinks = _autocast(q), _autocast(sinks)
+    options = Options(causal, scale, window, sinks, softcap, validate)
+    layout = (block_table, kv_lengths, cu_seqlens)
+    return _paged_attention(q, key_pages, value_pages, layout, options, backend, out)
+
+
+def _autocast(x: Any) -> Any:
+    """Runs before the fast path, whose signature doesn't hold autocast's state."""
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.is_meta:
+        return x
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+@fast_path
+def _attention(
+    q: Any, k: Any, v: Any, layout: tuple[Any, ...], options: Options, backend: Any, out: Any
+) -> Tensor:
+    return _run(_ATTENTION, checked_attention(q, k, v, options, *layout), q, backend, out)
+
+
+@fast_path
+def _paged_attention(
+    q: Any, k: Any, v: Any, layout: tuple[Any, ...], options: Options, backend: Any, out: Any
+) -> Tensor:
+    call = checked_paged_attention(q, k, v, options, *layout)
+    return _run(_PAGED_ATTENTION, call, q, backend, out)
+
+
+def _run(
+    op: Op[Attention, Attended], call: Attention, q: Tensor, backend: str | None, out: Tensor | None
+) -> Tensor:
+    """The caller's q may lack a dimension of the call's, and then so does the result."""
+    missing = 0 if call.packed else 1
+    if out is None:
+        result = op(call, backend).result
+        return result if q.ndim == 4 else result.squeeze(missing)
+    check_out(out, q.shape, q.dtype, q.device)
+    op(call, backend, (out if q.ndim == 4 else out.unsqueeze(missing),))
+    return out
+
+
+def _input_gradients(backward: Backward[Attention, Attended]) -> dict[str, Tensor | None]:
+    upstream = with_unit_stride(backward.grads.result)
+    shared = (getattr(backward.call, name) for name in AttentionGrad._fields[3:])
+    grads = backward.run(AttentionGrad(upstream, *backward.out, *shared))
+    return dict(zip(("q", "k", "v", "sinks"), grads, strict=True))
+
+
+_STEP = Step("attention", allocate_attended, check_indices)
+_RANGES = ("query_starts", "query_ends", "key_starts", "key_ends")
+_GRADIENT = Gradient(
+    Step("attention_backward", allocate_grads),
+    _input_gradients,
+    saves=("q", "k", "v", "sinks", *_RANGES, "result", "lse"),
+    constants=("lse",),
+)
+_ATTENTION = Op(ATTENTION, "attention", _STEP, _GRADIENT)
+_PAGED_ATTENTION = Op(ATTENTION, "paged_attention", _STEP)
