@@ -3,10 +3,12 @@
 
 #include <utility>
 
-#include "elements.h"
+#include "samebits/cpu/elements.h"
 
 namespace samebits::matmul::cpu {
 namespace {
+
+using namespace samebits::cpu;
 
 // Interleaves two vectors within each four lanes, from lane kFrom of the four.
 template <int kFrom, size_t... kLane>

@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-namespace samebits::matmul::cpu {
+namespace samebits::cpu {
 namespace {  // each instruction set needs its own copy, which the linker must not merge
 
 using Vector = float __attribute__((vector_size(4 * LANES)));
@@ -96,4 +96,4 @@ void narrow(float value, Float16* target) {
 }
 
 }  // namespace
-}  // namespace samebits::matmul::cpu
+}  // namespace samebits::cpu

@@ -1,4 +1,6 @@
 # Builds `_cpu`, the reference's fast loop, where GCC or Clang and Python's headers are found.
+#
+# Each file of csrc/cpu but binding.cpp is compiled once for each vector width, which LANES names.
 
 if(NOT CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)  # an earlier build may have cached its absence
@@ -20,6 +22,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/binding.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/cpu/*.cpp")
+list(FILTER cpu_sources EXCLUDE REGEX "/binding.cpp$")
 
 # GCC's OpenMP is the one that torch loads on Linux, so the two share their threads.
 if(LINUX AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -27,7 +31,8 @@ if(LINUX AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 function(add_kernel lanes)
-  add_library(cpu_${lanes} OBJECT csrc/cpu/multiply.cpp)
+  add_library(cpu_${lanes} OBJECT ${cpu_sources})
+  target_include_directories(cpu_${lanes} PUBLIC "${CMAKE_CURRENT_LIST_DIR}")
   target_compile_definitions(cpu_${lanes} PRIVATE LANES=${lanes})
   # The contract rounds each product, so the compiler may fuse and reorder nothing.
   target_compile_options(cpu_${lanes} PRIVATE -O3 -fno-fast-math -ffp-contract=off ${ARGN})
@@ -37,8 +42,8 @@ endfunction()
 
 add_kernel(4)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  add_kernel(8 -mavx2 -mf16c)
-  add_kernel(16 -mavx512f -mf16c)
+  add_kernel(8 -mavx2 -mf16c -mfma)
+  add_kernel(16 -mavx512f -mf16c -mfma)
   target_compile_definitions(_cpu PRIVATE WITH_AVX)
 endif()
-install(TARGETS _cpu DESTINATION samebits/matmul)
+install(TARGETS _cpu DESTINATION "samebits/${PROJECT_NAME}")
