@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from samebits.core import QualificationError, library, strict, trace, use_backend
-from samebits.core.op import Op, Step
+from samebits.core.op import Gradient, Op, Step
 
 X = torch.tensor([1.0, 2.0, 3.0])
 
@@ -120,3 +120,17 @@ if os.fork() == 0:
 sys.exit(os.wait()[1] != 0)
 """
     subprocess.run([sys.executable, "-c", program, str(device)], check=True, timeout=120)
+
+
+def test_a_tensor_may_be_saved_only_for_another_inputs_gradient(toy):
+    def rule(backward):
+        seen.append(backward.call.x)
+        return {}
+
+    gradient = Gradient(toy.STEP, rule, saves=("x",), saves_only_for=(("x", "other"),))
+    op, seen = Op(toy.TOY, "toy_saves_only_for", toy.STEP, gradient), []
+    for needed in (False, True):
+        call = toy.Product(X.clone().requires_grad_(), X.clone().requires_grad_(needed))
+        op(call).y.sum().backward()
+    assert seen[0] is None
+    assert torch.equal(seen[1], X)

@@ -152,6 +152,22 @@ def test_one_gradient_alone(wanted, backend, make, differentiate):
     assert_same_bits(inputs[wanted].grad, expected)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_x_is_saved_only_for_the_weights_gradient(frozen, compiled, make, differentiate):
+    x, weight, bias, upstream = make((3,), (16, 24), bias=True)
+    expected = differentiate(linear, x, weight, bias, upstream=upstream)
+    torch.compiler.reset()
+    run = torch.compile(linear, backend="aot_eager", fullgraph=True) if compiled else linear
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: shapes.append(saved.shape) or saved, lambda saved: saved
+    ):
+        result = run(x.requires_grad_(), weight.requires_grad_(not frozen), bias.requires_grad_())
+    assert (x.shape in shapes) != frozen
+    assert_same_bits(torch.autograd.grad(result, (x, bias), upstream), tuple(expected[1::2]))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_offloading_change_nothing(reentrant, device, make, differentiate):
     *inputs, upstream = make((3,), (16, 24), bias=True, transposed=True)

@@ -59,6 +59,8 @@ class Gradient(Generic[Call, Out]):
     rule: Callable[[Backward[Call, Out]], dict[str, Tensor | None]]  # by the call's field names
     saves: tuple[str, ...]  # tensor fields of the call or its outputs
     constants: tuple[str, ...] = ()  # outputs that have no gradient
+    # Pairs (a field of `saves`, an input). The first is None unless the second needs a gradient.
+    saves_only_for: tuple[tuple[str, str], ...] = ()
 
 
 class Op(Generic[Call, Out]):
@@ -185,6 +187,9 @@ class Op(Generic[Call, Out]):
         constants = (fields[name] for name in self.gradient.constants)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(tensor for tensor in constants if tensor is not None))
+        for saved, needed_by in self.gradient.saves_only_for:
+            if not ctx.needs_input_grad[self.call_type._fields.index(needed_by)]:
+                fields[saved] = None
         ctx.save_for_backward(*(fields[name] for name in self.gradient.saves))
         ctx.options = {name: fields[name] for name in self._options}
         ctx.origin = origin

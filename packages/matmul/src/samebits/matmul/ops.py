@@ -117,16 +117,18 @@ def _run(op: Op[Linear, Product], call: Linear, backend: str | None, out: Tensor
 def _input_gradients(backward: Backward[Linear, Product]) -> dict[str, Tensor | None]:
     call, needs = backward.call, backward.needs
     upstream = backward.grads.result.to(call.weight.dtype)
-    x = call.x if "weight" in needs else None
     grads = backward.run(
-        LinearGrad(upstream, call.weight, x, call.offsets, "x" in needs, "bias" in needs)
+        LinearGrad(upstream, call.weight, call.x, call.offsets, "x" in needs, "bias" in needs)
     )
     return {"x": grads.grad_x, "weight": grads.grad_weight, "bias": grads.grad_bias}
 
 
 _STEP = Step("linear", allocate_product, check_offsets)
 _GRADIENT = Gradient(
-    Step("linear_backward", allocate_grads), _input_gradients, saves=("x", "weight", "offsets")
+    Step("linear_backward", allocate_grads),
+    _input_gradients,
+    saves=("x", "weight", "offsets"),
+    saves_only_for=(("x", "weight"),),
 )
 _LINEAR = Op(MATMUL, "linear", _STEP, _GRADIENT)
 _GROUPED_LINEAR = Op(MATMUL, "grouped_linear", _STEP, _GRADIENT)
