@@ -90,6 +90,15 @@ def test_pairwise_sum_adds_neighbours():
     assert reference.pairwise_sum(torch.tensor([1e8, -1e8, 1.0])).item() == 1
 
 
+@pytest.mark.parametrize("width", [1, 2, 6, 40, 576, 1001, 1024])
+def test_pairwise_sum_equals_that_of_the_padded_row(width, device):
+    x = torch.cat([normal((3, width), 7), torch.full((1, width), -0.0)])
+    padded = torch.nn.functional.pad(x, (0, (1 << (width - 1).bit_length()) - width))
+    while padded.shape[1] > 1:
+        padded = padded[:, 0::2] + padded[:, 1::2]
+    assert_same_bits(reference.pairwise_sum(x.to(device)), padded[:, 0])
+
+
 @pytest.mark.parametrize("function", ["exp2", "exp2_bounded", "log", "sqrt"])
 def test_the_reference_does_not_depend_on_device_or_position(function, device):
     x, run = samples(function), getattr(reference, function)

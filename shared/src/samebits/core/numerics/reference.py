@@ -1,7 +1,9 @@
 """The portable arithmetic in PyTorch, for CPU and GPU tensors."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,9 +53,9 @@ def tree_sum(x: Tensor) -> Tensor:
 
 def pairwise_sum(x: Tensor) -> Tensor:
     """Pads the last dimension with +0 to a power of two, then adds neighbours."""
-    x = _padded_to_power_of_two(x)
-    while x.shape[-1] > 1:
-        x = x[..., 0::2] + x[..., 1::2]
+    x = _neighbours_added(x)  # padding changes nothing while the count is even
+    if x.shape[-1] != 1:
+        x = _neighbours_added(_padded_to_power_of_two(x))
     return x[..., 0]
 
 
@@ -101,6 +103,15 @@ def log(x: Tensor) -> Tensor:
     result = exponent.double() * LN2 + s * series
     special = torch.where(x == 0, -math.inf, torch.where(x > 0, x, math.nan))
     return torch.where((x > 0) & (x < math.inf), result, special)
+
+
+def _neighbours_added(x: Tensor) -> Tensor:
+    """Until an odd number is left. On a CPU, NumPy's strided sums are several times as fast."""
+    values: Any = x.detach().numpy() if x.is_cpu else x
+    with np.errstate(all="ignore"):
+        while values.shape[-1] > 0 and values.shape[-1] % 2 == 0:
+            values = values[..., 0::2] + values[..., 1::2]
+    return torch.from_numpy(values) if x.is_cpu else values
 
 
 def _padded_to_power_of_two(x: Tensor) -> Tensor:
