@@ -14,6 +14,12 @@ INF = tl.constexpr(float("inf"))
 _SQRT_HALF_BITS = tl.constexpr(numerics.SQRT_HALF_BITS)
 _LOG_TERMS = tl.constexpr(numerics.LOG_TERMS)
 _C1, _C2, _C3, _C4, _C5 = map(tl.constexpr, numerics.EXP2_COEFFICIENTS)
+LOWEST_SIGMOID_ARGUMENT = tl.constexpr(numerics.LOWEST_SIGMOID_ARGUMENT)
+_SATURATION = tl.constexpr(numerics.SIGMOID_SATURATION)
+_UNLIFT, _LIFTED_ROUNDER = tl.constexpr(numerics.UNLIFT), tl.constexpr(numerics.LIFTED_ROUNDER)
+_LN2_HIGH, _LN2_LOW = tl.constexpr(numerics.LN2_HIGH), tl.constexpr(numerics.LN2_LOW)
+_RECIPROCAL_SEED = tl.constexpr(numerics.RECIPROCAL_SEED)
+_E2, _E3, _E4, _E5, _E6 = map(tl.constexpr, numerics.EXP_COEFFICIENTS)
 # Before 3.6, Triton takes `div_rn` and `sqrt_rn` from libdevice, which flushes subnormals.
 _VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 _TRITON_FLUSHES = tl.constexpr(_VERSION < (3, 6) and not interpreting())
@@ -148,3 +154,37 @@ def log(x: tl.tensor) -> tl.tensor:
     result = exponent.to(tl.float64) * LN2 + s * series
     special = tl.where(x == 0, -INF, tl.where(x > 0, x, nan().to(tl.float64)))
     return tl.where((x > 0) & (x < INF), result, special)
+
+
+@triton.jit
+def times_sigmoid(x: tl.tensor, z: tl.tensor) -> tl.tuple:
+    """x * sigmoid(z), and the derivative of z * sigmoid(z). Clamp z to the lowest argument.
+
+    sigmoid(z) = 2^k / (2^k + p), where e^-z = p / 2^k. Newton steps replace the division. 2^k is
+    scaled by 2^64 so that no intermediate is subnormal, and _UNLIFT undoes that at the end.
+    """
+    shifted = tl.fma(z, LOG2E, _LIFTED_ROUNDER)
+    k = shifted - _LIFTED_ROUNDER
+    r = tl.fma(k, _LN2_LOW, tl.fma(k, _LN2_HIGH, negated(z)))
+    p = tl.fma(r, _E6, _E5)
+    p = tl.fma(p, r, _E4)
+    p = tl.fma(p, r, _E3)
+    p = tl.fma(p, r, _E2)
+    p = tl.fma(p, r, 1.0)
+    p = tl.fma(p, r, 1.0)
+    scaled_power = (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    denominator = tl.fma(scaled_power, _UNLIFT, p)
+    seed = -denominator.to(tl.int32, bitcast=True) + _RECIPROCAL_SEED
+    seed = seed.to(tl.float32, bitcast=True)
+    error = tl.fma(negated(denominator), seed, 1.0)
+    reciprocal = tl.fma(seed, tl.fma(error, error, error), seed)  # good to 13 bits
+
+    numerator = x * scaled_power
+    estimate = numerator * reciprocal
+    quotient = tl.fma(
+        negated(tl.fma(denominator, estimate, negated(numerator))), reciprocal, estimate
+    )
+
+    refined = tl.fma(reciprocal, tl.fma(negated(denominator), reciprocal, 1.0), reciprocal)
+    slope = scaled_power * refined * tl.fma(z, p * refined, 1.0) * _UNLIFT
+    return tl.where(z > _SATURATION, x, quotient * _UNLIFT), tl.where(z > _SATURATION, 1.0, slope)
