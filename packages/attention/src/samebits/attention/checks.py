@@ -125,8 +125,7 @@ def check_indices(call: Attention) -> None:
     if not call.packed:  # after the keys' range, from which it may have been made
         _check_bounds(query_name, call.query_starts, call.query_ends, call.q.shape[1])
     _check_bounds("dropped_keys", None, call.dropped_keys, _MOST_TOKENS)
-    if paged:
-        _check_pages(call)
+    _check_pages(call)
 
 
 def _check_bounds(name: str, starts: Tensor | None, ends: Tensor | None, rows: int) -> None:
@@ -142,7 +141,8 @@ def _check_bounds(name: str, starts: Tensor | None, ends: Tensor | None, rows: i
 def _check_pages(call: Attention) -> None:
     """Only those that a query sees."""
     table, keys, (pool, page_size, *_) = call.block_table, call.key_ends, call.k.shape
-    assert table is not None and keys is not None
+    if table is None or keys is None:
+        return
     queries = torch.full_like(keys, call.q.shape[1])
     if call.query_starts is not None and call.query_ends is not None:
         queries = call.query_ends - call.query_starts
