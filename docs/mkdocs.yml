@@ -28,6 +28,7 @@ nav:
       - docs/shards.md
       - linattn: packages/linattn/README.md
       - matmul: packages/matmul/README.md
+      - norm: packages/norm/README.md
       - swiglu: packages/swiglu/README.md
       - adaln: packages/adaln/README.md
       - sigma-h3: packages/sigma-h3/README.md
