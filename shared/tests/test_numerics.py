@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+import os
 import subprocess
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -43,7 +45,13 @@ def samples(function):
     return x.nan_to_num().clamp(-127, 127) if function == "exp2_bounded" else x
 
 
-def test_fma_rounds_once():
+@pytest.fixture(params=["as it is", "emulated"])
+def either_fma(request, monkeypatch):
+    if request.param == "emulated":
+        monkeypatch.setattr(reference, "_addcmul_is_fused", lambda: False)
+
+
+def test_fma_rounds_once(either_fma):
     a, b = normal((3000,), 3), normal((3000,), 4)
     c = torch.cat([normal((1000,), 5), -(a * b)[1000:2000], normal((1000,), 6, std=1e-12)])
     # Products that are ties in float32, which only the addend breaks; one is subnormal.
@@ -58,7 +66,32 @@ def test_fma_rounds_once():
     assert not torch.equal(result[-3:], (a.double() * b + c).float()[-3:])
 
 
-def test_fma_keeps_zeros_and_infinities(device):
+def test_fma_has_the_emulated_bits_in_any_layout(device):
+    a, b, c = (
+        torch.cat([normal((67 * 60,), seed), any_float32(67 * 10, seed)]).view(70, 67).to(device)
+        for seed in (1, 2, 3)
+    )
+    c[:30] = -(a * b)[:30]
+    for x in (a, a.T.contiguous().T, a[:, :1], a[0]):
+        for y in (b, b.bfloat16(), b[:, :1], b[3, 3], 0.7):
+            for z in (c, c.repeat_interleave(2, 1)[:, ::2], c[:, :1], -0.3):
+                assert_same_bits(reference.fma(x, y, z), reference._emulated_fma(x, y, z))
+    assert not torch.equal(reference.fma(a, b, c)[:30], (a * b + c)[:30])
+
+
+def test_fma_rounds_once_on_torchs_plainest_cpu_kernels():
+    """On x86, their `addcmul` rounds twice."""
+    program = """
+import torch
+from samebits.core.numerics.reference import fma
+x = torch.full((99,), 1 + 2**-12)
+assert (fma(x, x, -1 - 2**-11) == 2**-24).all()
+"""
+    plainest = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    subprocess.run([sys.executable, "-c", program], env=plainest, check=True)
+
+
+def test_fma_keeps_zeros_and_infinities(device, either_fma):
     a = torch.tensor([-0.0, 1.0, math.inf, math.inf, 3e38], device=device)
     c = torch.tensor([-0.0, -2.0, 1.0, -math.inf, -3e38], device=device)
     assert_same_bits(reference.fma(a, 2.0, c), torch.tensor([-0.0, 0.0, math.inf, math.nan, 3e38]))

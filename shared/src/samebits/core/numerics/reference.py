@@ -1,6 +1,8 @@
 """The portable arithmetic in PyTorch, for CPU and GPU tensors."""
 
+import itertools
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,29 @@ from samebits.core.numerics import (
 
 def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     """`a * b + c` of float32 values, rounded once."""
+    if a.is_cpu and _addcmul_is_fused():
+        return torch.addcmul(_float32(c), _float32(a), _float32(b))
+    return _emulated_fma(a, b, c)
+
+
+@cache
+def _addcmul_is_fused() -> bool:
+    """Whether this CPU's `addcmul` is an FMA, which is forty times as fast as emulating one.
+
+    That depends on how torch was compiled, and could differ between its loops. So this tries dense,
+    strided and repeated operands, in vector loops and their remainders.
+    """
+    # The product's lowest bit is all that is left of it, and only an FMA sees that bit.
+    near_one, sum_of_rest = (_float32(x).repeat(256) for x in (1 + 2**-12, -1 - 2**-11))
+    operands = (sum_of_rest, near_one, near_one)
+    for length, *steps in itertools.product((3, 127), *[(0, 1, 2)] * 3):
+        views = (x.as_strided((length,), (step,)) for x, step in zip(operands, steps, strict=True))
+        if not (torch.addcmul(*views) == 2**-24).all():
+            return False
+    return True
+
+
+def _emulated_fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     product = a.double() * _widened(b)  # exact
     addend = _widened(c)
     total = product + addend
@@ -117,6 +142,12 @@ def _neighbours_added(x: Tensor) -> Tensor:
 def _padded_to_power_of_two(x: Tensor) -> Tensor:
     width = x.shape[-1]
     return torch.nn.functional.pad(x, (0, (1 << max(width - 1, 0).bit_length()) - width))
+
+
+def _float32(value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.float()
+    return torch.scalar_tensor(value, dtype=torch.float32, device="cpu")
 
 
 def _widened(value: Tensor | float) -> Tensor | float:
