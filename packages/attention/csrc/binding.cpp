@@ -1,4 +1,4 @@
-#include "attention.h"
+#include "forward.h"
 #include "samebits/launcher.h"
 
 using samebits::def_launcher;
@@ -10,5 +10,12 @@ SAMEBITS_FIELDS(Sequences, count, packed, query_rows, key_rows, query_starts, qu
                 key_starts, key_ends);
 SAMEBITS_FIELDS(Problem, q, k, v, dtype, heads, kv_heads, head_size, sequences, causal, window,
                 scale, softcap, sinks, sinks_dtype);
+SAMEBITS_FIELDS(Pages, table, count, size);
+SAMEBITS_FIELDS(Plan, ctas, tile_heads, tile_tokens, segment_tiles, variant);
+SAMEBITS_FIELDS(Workspace, next_item, totals, slots, partials, splits, split_count);
+SAMEBITS_FIELDS(Forward, problem, dropped_keys, pages, result, lse, plan, workspace);
 
-PYBIND11_MODULE(_C, module) { module.def("probe", &samebits::probe); }
+PYBIND11_MODULE(_C, module) {
+  module.def("probe", &samebits::probe);
+  def_launcher(module, "forward", &forward, "call");
+}

@@ -11,12 +11,15 @@ struct Sequence {
   int key_start, keys;
 };
 
+__device__ __forceinline__ int64_t index_at(const Indices& x, int64_t offset) {
+  return x.dtype == Dtype::kInt32 ? static_cast<const int32_t*>(x.data)[offset]
+                                  : static_cast<const int64_t*>(x.data)[offset];
+}
+
 __device__ __forceinline__ int clamped_index(const Indices& x, int at, int missing, int low,
                                              int high) {
   if (x.data == nullptr) return missing;
-  const int64_t offset = at * x.stride;
-  const int64_t value = x.dtype == Dtype::kInt32 ? static_cast<const int32_t*>(x.data)[offset]
-                                                 : static_cast<const int64_t*>(x.data)[offset];
+  const int64_t value = index_at(x, at * x.stride);
   return value < low ? low : value > high ? high : static_cast<int>(value);
 }
 

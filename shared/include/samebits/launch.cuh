@@ -48,6 +48,8 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;  // blocks that share their shared memory; above 1 needs sm_90
+  // The blocks may start before the previous kernel ends, and must call sm90::grid_dependency_wait.
+  bool starts_early = false;
 };
 
 // A kernel must opt in, on each device, to more than 48 KiB of dynamic shared memory. The limit
@@ -69,16 +71,23 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
   if (grid.blocks > INT_MAX) throw std::length_error("samebits: more than 2^31 blocks in a call");
   check(cudaSetDevice(stream.device));  // a new thread has no context yet
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), stream.device, grid.shared_bytes);
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{};
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream.handle);
-  config.attrs = &cluster;
-  config.numAttrs = grid.cluster > 1;
+  config.attrs = attributes;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -23,10 +23,12 @@ struct TmaTensor {
   int64_t batches = 1, batch_stride = 0;
 };
 
-// Sizes count elements, and strides bytes. Both start with the innermost dimension.
+// Sizes count elements, and strides bytes. Both start with the innermost dimension. A box spans
+// kBoxColumns of it, `box_rows` of the second and `box_depth` of the third.
 template <int kRank>
 TmaDescriptor encode_tma_descriptor(void* data, const cuuint64_t (&sizes)[kRank],
-                                    const cuuint64_t (&stride_bytes)[kRank - 1], int box_rows) {
+                                    const cuuint64_t (&stride_bytes)[kRank - 1], int box_rows,
+                                    int box_depth = 1) {
   // Fetched through the runtime, so that the extension imports where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -39,7 +41,8 @@ TmaDescriptor encode_tma_descriptor(void* data, const cuuint64_t (&sizes)[kRank]
     if (function == nullptr) throw std::runtime_error("samebits: the driver doesn't support TMA");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), cuuint32_t(box_depth), 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   TmaDescriptor descriptor;
   const CUresult status =
       encode(&descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, stride_bytes, box,
@@ -101,6 +104,16 @@ __device__ __forceinline__ void tma_load_multicast(void* target, const TmaDescri
 }
 
 #undef SAMEBITS_TMA_LOAD
+
+// For a descriptor of four dimensions. `at.x` is the innermost coordinate.
+__device__ __forceinline__ void tma_load_4d(void* target, const TmaDescriptor& descriptor, int4 at,
+                                            Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(target)),
+      "l"(&descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem_address(&barrier))
+      : "memory");
+}
 
 // Rows from `end` on arrive as zeros. A `cta_mask` other than 0 multicasts.
 __device__ __forceinline__ void tma_load_ragged(void* target, const TmaDescriptor& descriptor,

@@ -49,7 +49,7 @@ def problem_fields(call: Attention | AttentionGrad) -> Fields:
             "key_ends": indices_fields(call.key_ends),
         },
         "causal": call.causal,
-        "window": call.window or 0,
+        "window": min(call.window or 0, count_key_rows(call)),
         "scale": call.scale,
         "softcap": call.softcap or 0.0,
         "sinks": call.sinks,
