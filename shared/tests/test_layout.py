@@ -38,6 +38,13 @@ def test_batches_cover_every_row_once():
     assert [rows.start for rows, _ in batches] + [15] == [0] + [rows.stop for rows, _ in batches]
 
 
+def test_a_batch_within_the_last_row_dimension_is_a_view():
+    tensor = torch.arange(2 * 3 * 5 * 2**16).view(2, 3, 5, 2**16)[:, 1:, 1:]
+    for rows, index in row_batches(tensor):
+        assert tensor[None][index]._base is tensor._base
+        assert torch.equal(tensor[None][index], tensor.flatten(0, 2)[rows])
+
+
 def test_repeated_rows_are_copied_once():
     rows = as_rows(torch.ones(()).expand(4, 1000, 8))
     assert (rows.rows, rows.tensor.untyped_storage().nbytes()) == (4000, 32)

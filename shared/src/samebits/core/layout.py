@@ -1,7 +1,7 @@
 """Describes a `[..., width]` view to a kernel, so that it is read where it lies."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,19 +86,25 @@ def span_bytes(tensor: Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
-def row_batches(tensor: Tensor) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+def row_batches(tensor: Tensor) -> Iterator[tuple[slice, tuple[Any, ...]]]:
     """Cuts the rows of a non-empty `[..., width]` so that a reference's temporaries stay small.
 
     Yields row numbers, and the index that reads or writes those rows of `tensor[None]` as
-    `[n, width]`.
+    `[n, width]`. What it reads may be a view.
     """
     rows = tensor.numel() // tensor.shape[-1]
     elements = 2**17 if tensor.is_cpu else 2**25  # a CPU's cache; enough to hide a GPU's launches
     batch = max(1, elements // tensor.shape[-1])
     for start in range(0, rows, batch):
         stop = min(start + batch, rows)
-        number, index = torch.arange(start, stop, device=tensor.device), []
-        for size in reversed((1, *tensor.shape[:-1])):
+        *outer, inner = (1, *tensor.shape[:-1])
+        number: Tensor | int
+        index: list[Any] = []
+        if (first := start % inner) + stop - start <= inner:  # a slice is much faster than a gather
+            number, index = start // inner, [slice(first, first + stop - start)]
+        else:
+            number, outer = torch.arange(start, stop, device=tensor.device), [*outer, inner]
+        for size in reversed(outer):
             index.append(number % size)
             number = number // size
         yield slice(start, stop), tuple(reversed(index))

@@ -97,7 +97,7 @@ def exp2_bounded(x: Tensor) -> Tensor:
     """2^x for -127 <= x <= 127. Below -126 it falls to exactly 0, without accuracy."""
     shifted = x + ROUNDER
     p = exp2_fraction(x - (shifted - ROUNDER))
-    return (p.view(torch.int32) + (shifted.view(torch.int32) << 23)).view(torch.float32)
+    return p.view(torch.int32).add_(shifted.view(torch.int32), alpha=2**23).view(torch.float32)
 
 
 def exp2(x: Tensor) -> Tensor:
@@ -141,7 +141,8 @@ def _neighbours_added(x: Tensor) -> Tensor:
 
 def _padded_to_power_of_two(x: Tensor) -> Tensor:
     width = x.shape[-1]
-    return torch.nn.functional.pad(x, (0, (1 << max(width - 1, 0).bit_length()) - width))
+    padding = (1 << max(width - 1, 0).bit_length()) - width
+    return torch.nn.functional.pad(x, (0, padding)) if padding else x
 
 
 def _float32(value: Tensor | float) -> Tensor:
