@@ -1,5 +1,7 @@
 """The gradient of the logits, recomputed from each row's state."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,15 +24,20 @@ def score_backward(call: ScoreGrad, out: LogitsGrad) -> None:
         direct, direct_sum = _direct_gradient(call, z, rows, index)
         constant, log2_p_coeff, p_coeff = _coefficients(call, rows, direct_sum)
 
-        log2_p = (log_probability(z, state) * f32(LOG2E)).fmax(z.new_full((), UNDERFLOW))
+        log2_p = _at_least(log_probability(z, state).mul_(f32(LOG2E)), UNDERFLOW)
         p = exp2_bounded(log2_p)
         factor = fma(p_coeff, p, fma(log2_p_coeff, log2_p, constant))
-        grad = fma(p, factor, direct * inverse_temperature)
+        grad = fma(p, factor, direct.mul_(inverse_temperature))
         if call.softcap is not None:
             tanh = z * inverse(call.softcap)
-            grad = grad * fma(-tanh, tanh, 1.0).fmax(z.new_zeros(()))
-        grad = torch.where(inverse_temperature == 0, 0.0, grad).to(out.logits.dtype)
-        out.logits[None][index] = torch.nn.functional.pad(grad, (0, padding))
+            grad = grad * _at_least(fma(-tanh, tanh, 1.0), 0.0)
+        grad = grad.masked_fill_(inverse_temperature == 0, 0.0).to(out.logits.dtype)
+        out.logits[None][index] = torch.nn.functional.pad(grad, (0, padding)) if padding else grad
+
+
+def _at_least(x: Tensor, low: float) -> Tensor:
+    """`fmax`, in place. A CPU runs that ten times slower."""
+    return x.clamp_(min=low).nan_to_num_(low, math.inf)
 
 
 def _direct_gradient(

@@ -1,6 +1,7 @@
 """Log-probabilities and row statistics."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -35,16 +36,25 @@ class RowOptions(NamedTuple):
 def score(call: Score, out: Scores) -> None:
     if call.logits.numel() == 0:
         return
-    all_options = row_options(call)
+    options, parts, target_logits = row_options(call), [], []
+    for rows, z in _capped_batches(call):
+        parts.append(sum_groups(z, options.scale[rows], call.with_stats))
+        target_logits.append(z.gather(1, options.targets[rows].clamp(0, call.vocab_size - 1)))
+    part = Part(*map(torch.cat, zip(*parts, strict=True)))
+    state = write_state(call, out, options, options.invalid(call.vocab_size), part)
+    if call.targets is not None:
+        write_targets(out, options, state, torch.cat(target_logits))
+        return
+    width = call.logits.shape[-1]
+    for rows, z in _capped_batches(call):
+        z = torch.nn.functional.pad(z, (0, width - call.vocab_size), value=-math.inf)
+        logprob = log_probability(z, state[rows])
+        out.logprob.view(-1, width)[rows] = torch.where(options.active[rows, None], logprob, 0.0)
+
+
+def _capped_batches(call: Score) -> Iterator[tuple[slice, Tensor]]:
     for rows, index in row_batches(call.logits):
-        options = all_options.select(rows)
-        z = capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
-        part = sum_groups(z, options.scale, call.with_stats)
-        if call.targets is None:
-            z = torch.nn.functional.pad(z, (0, call.logits.shape[-1] - z.shape[1]), value=-math.inf)
-        else:
-            z = z.gather(1, options.targets.clamp(0, call.vocab_size - 1))
-        write_scores(call, out, rows, options, options.invalid(call.vocab_size), part, z)
+        yield rows, capped(call.logits[None][index][:, : call.vocab_size], call.softcap)
 
 
 def row_options(call: Score) -> RowOptions:
@@ -64,17 +74,11 @@ def row_options(call: Score) -> RowOptions:
     return RowOptions(targets, scored, temperature, scale, active, temperature_ok)
 
 
-def write_scores(
-    call: Score,
-    out: Scores,
-    rows: slice,
-    options: RowOptions,
-    invalid: Tensor,
-    part: Part,
-    z: Tensor,
-) -> None:
-    """`part` covers each of `rows` whole. `z` holds the capped logits whose log-probs to store."""
-    count, active = call.logits.shape[:-1].numel(), options.active
+def write_state(
+    call: Score, out: Scores, options: RowOptions, invalid: Tensor, part: Part
+) -> Tensor:
+    """Stores the rows' statistics, and returns their states. `part` covers each row whole."""
+    active = options.active
     max_logit, log_sum, *stats = statistics(part, options.scale, call.with_stats)
     state = torch.stack([max_logit, log_sum, divide(1.0, options.temperature), *stats], 1)
     state = torch.where((max_logit.isfinite() & ~invalid)[:, None], state, math.nan)
@@ -83,10 +87,15 @@ def write_scores(
     state = torch.where(active[:, None], state, 0.0)
 
     if out.state is not None:
-        out.state[rows] = state
-    scored = active[:, None] if call.targets is None else active[:, None] & options.scored
-    out.logprob.view(count, z.shape[1])[rows] = torch.where(scored, log_probability(z, state), 0.0)
+        out.state.copy_(state)
     results = (state[:, 3], torch.where(active, logsumexp, 0.0), state[:, 4])
     for output, values in zip(out[1:4], results, strict=True):
         if output is not None:
-            output.view(count)[rows] = values
+            output.view(-1).copy_(values)
+    return state
+
+
+def write_targets(out: Scores, options: RowOptions, state: Tensor, z: Tensor) -> None:
+    """`z` holds the targets' capped logits."""
+    scored = options.active[:, None] & options.scored
+    out.logprob.view(z.shape).copy_(torch.where(scored, log_probability(z, state), 0.0))

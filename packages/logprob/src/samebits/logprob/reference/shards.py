@@ -14,7 +14,7 @@ from samebits.logprob.calls import Message, Score, Scores, shard_span
 from samebits.logprob.contract import BINS, GROUP
 from samebits.logprob.message import EDGES, LARGEST, PICKED, START, STOP
 from samebits.logprob.reference.elements import capped
-from samebits.logprob.reference.forward import row_options, write_scores
+from samebits.logprob.reference.forward import row_options, write_state, write_targets
 from samebits.logprob.reference.summary import Part, merge_parts, sum_groups
 
 
@@ -61,7 +61,7 @@ def merge(call: Score, out: Scores) -> None:
     if call.vocab_size:
         in_order &= stops[-1] == call.vocab_size
     invalid = options.invalid(stops[-1]) | ~in_order[:, 0]
-    write_scores(call, out, slice(None), options, invalid, part, z)
+    write_targets(out, options, write_state(call, out, options, invalid, part), z)
 
 
 def _split_groups(words: Tensor) -> Tensor:

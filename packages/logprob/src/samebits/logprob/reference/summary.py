@@ -8,6 +8,7 @@ associative. A bin spans 16 exponents, and only the top four bins are kept.
 The contract calls `sum_exp`, `sum_weighted` and `sum_squared` S, W and Q.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,14 +20,17 @@ from samebits.core.numerics import LN2
 from samebits.core.numerics.reference import exp2_bounded, fma, log, tree_sum
 from samebits.logprob.contract import BINS, FIXED_POINT, GROUP, HUGE, LANES, NEAR, UNDERFLOW
 
+_BIN_BITS = (4, 4, 3)  # for each sum, K >> this is its bin: that of the squares follows 2K
+
 
 class GroupSums(NamedTuple):
     """Each group's exponent K, and its sums in fixed point, scaled by K's offset in its bin."""
 
+    max_logit: Tensor
     exponent: Tensor
     sum_exp: Tensor  # of e = 2^(y - K), for base-2 logits y
-    sum_weighted: Tensor  # of e * (y - the bin's last exponent)
-    sum_squared: Tensor  # of e^2, whose exponent is 2K
+    sum_weighted: Tensor | None = None  # of e * (y - the bin's last exponent)
+    sum_squared: Tensor | None = None  # of e^2, whose exponent is 2K
 
 
 class RowStatistics(NamedTuple):
@@ -45,22 +49,26 @@ class Part(NamedTuple):
 
 def sum_groups(z: Tensor, scale: Tensor, with_stats: bool) -> Part:
     """For capped logits `[rows, n]` and `scale = log2(e) / temperature`, `[rows]`."""
-    groups = _grouped(torch.where(z.isnan(), math.inf, z))
-    max_logit = groups.amax((1, 2)) + 0.0  # turns -0 into +0
-    exponent, *sums = _group_sums(groups, scale, with_stats)
-    bins = _bin_numbers(exponent)
-    top = _bin_numbers(_group_shift(max_logit, scale)[0])[:, None]
-    counted = (top - bins < BINS) & max_logit.isfinite()[:, None, None]
-    rings = bins.new_zeros((len(z), BINS, 3))
-    rings.scatter_add_(1, bins % BINS, torch.where(counted, torch.stack(sums, -1), 0))
-    return Part(max_logit, rings.mT)
+    return binned(group_sums(grouped(z), scale, with_stats))
+
+
+def binned(groups: GroupSums) -> Part:
+    maxima, exponent, *sums = groups
+    max_logit = maxima.amax(1) + 0.0  # turns -0 into +0
+    rings = exponent.new_zeros((len(exponent), len(sums), BINS))
+    for ring, bits, values in zip(rings.unbind(1), _BIN_BITS, sums, strict=True):
+        if values is not None:
+            bins = exponent >> bits
+            counted = bins > bins.amax(1, keepdim=True) - BINS
+            ring.scatter_add_(1, bins & (BINS - 1), values * counted)
+    return Part(max_logit, rings * (max_logit < math.inf)[:, None, None])
 
 
 def merge_parts(parts: Part, scale: Tensor) -> Part:
     """Joins parts along their first dimension: `[parts, rows]`."""
     max_logit = parts.max_logit.amax(0)
-    tops = _bin_numbers(_group_shift(parts.max_logit, scale)[0])[..., None]
-    top = _bin_numbers(_group_shift(max_logit, scale)[0])[..., None]
+    tops = _bin_numbers(group_shift(parts.max_logit, scale)[0])[..., None]
+    top = _bin_numbers(group_shift(max_logit, scale)[0])[..., None]
     depth = (tops - torch.arange(BINS, device=top.device)) % BINS + top - tops
     return Part(max_logit, torch.where(depth < BINS, parts.rings, 0).sum(0))
 
@@ -70,7 +78,7 @@ def statistics(part: Part, scale: Tensor, with_stats: bool) -> RowStatistics:
     max_logit = part.max_logit
     # Each sum is divided by the maximum's own term, rounded in the same way, so that a token of
     # probability 1 gets a log-prob of exactly 0.
-    max_term = _group_sums(_grouped(max_logit[:, None]), scale, with_stats)
+    max_term = group_sums(grouped(max_logit[:, None]), scale, with_stats)
     slots = (_bin_numbers(max_term.exponent).mT - torch.arange(BINS, device=scale.device)) % BINS
     bins = part.rings.gather(2, slots).double()
     exp_bins, weighted_bins, squared_bins = (each.unbind(1) for each in bins.unbind(1))
@@ -78,7 +86,7 @@ def statistics(part: Part, scale: Tensor, with_stats: bool) -> RowStatistics:
     sum_exp, max_term_exp = _total(exp_bins), max_term.sum_exp[:, 0].double()
     ratio = sum_exp / max_term_exp
     log_sum = log(ratio)
-    if not with_stats:
+    if max_term.sum_weighted is None or max_term.sum_squared is None:
         zeros = torch.zeros_like(max_logit)
         return RowStatistics(max_logit, log_sum.float(), zeros, zeros)
 
@@ -91,20 +99,24 @@ def statistics(part: Part, scale: Tensor, with_stats: bool) -> RowStatistics:
 
 
 def _bin_numbers(exponent: Tensor) -> Tensor:
-    """`[..., 3]`: the bin of each of a group's sums. That of the squares follows 2K."""
-    return torch.stack([exponent >> 4, exponent >> 4, exponent >> 3], -1)
+    """`[..., 3]`: the bin of each of a group's sums."""
+    return torch.stack([exponent >> bits for bits in _BIN_BITS], -1)
 
 
-def _grouped(z: Tensor) -> Tensor:
+def grouped(z: Tensor) -> Tensor:
     padding = -z.shape[1] % GROUP if z.shape[1] else GROUP
-    return torch.nn.functional.pad(z, (0, padding), value=-math.inf).unflatten(1, (-1, GROUP))
+    z = torch.nn.functional.pad(z, (0, padding), value=-math.inf) if padding else z
+    return z.unflatten(1, (-1, GROUP))
 
 
-def _group_shift(max_logit: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def group_shift(max_logit: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(K, pivot, offset) of a group, such that `y - K = (z - pivot) * scale + offset`."""
     y = max_logit.double() * scale.double()  # exact
     whole = y.round()
-    near, huge = whole.abs() < NEAR, y.abs() >= HUGE
+    near = whole.abs() < NEAR
+    if near.is_cpu and near.all():  # a GPU would have to wait for the answer
+        return whole.long(), torch.zeros_like(max_logit), whole.neg().float()
+    huge = y.abs() >= HUGE
     # From 2^32 on, distinct logits are so far apart that only ties with the maximum count. Any K
     # will do that keeps their order and puts them more than four bins apart.
     rank = HUGE + 128 * max_logit.abs().view(torch.int32).long()
@@ -113,24 +125,25 @@ def _group_shift(max_logit: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tens
     return exponent, torch.where(near, 0.0, max_logit), offset.float()
 
 
-def _group_sums(groups: Tensor, scale: Tensor, with_stats: bool) -> GroupSums:
-    max_logit = groups.amax(2)
-    exponent, pivot, offset = _group_shift(max_logit, scale[:, None])
+def group_sums(groups: Tensor, scale: Tensor, with_stats: bool) -> GroupSums:
+    max_logit = groups.amax(2).nan_to_num(math.inf, math.inf, -math.inf)
+    exponent, pivot, offset = group_shift(max_logit, scale[:, None])
     d = fma(groups - pivot[..., None], scale[:, None, None], offset[..., None])
-    d = torch.where(max_logit.isfinite()[..., None], d.clamp(min=UNDERFLOW), UNDERFLOW)
-    d = d.unflatten(2, (-1, LANES))
-    e = exp2_bounded(d)
+    d = d.clamp_(min=UNDERFLOW).unflatten(2, (-1, LANES))
+    e, finite = exp2_bounded(d), max_logit.abs() < math.inf
 
-    lanes = e[:, :, 0]
-    for step in range(1, GROUP // LANES):
-        lanes = lanes + e[:, :, step]
-    sum_exp, bin_offset = _fixed(tree_sum(lanes)), exponent & 15
+    def fixed(total: Tensor) -> Tensor:
+        return torch.where(finite, total * FIXED_POINT, 0.0).round().long()
+
+    lanes = functools.reduce(torch.add, e.unbind(2))
+    sum_exp, bin_offset = fixed(tree_sum(lanes)), exponent & 15
     if not with_stats:
-        zeros = torch.zeros_like(sum_exp)
-        return GroupSums(exponent, sum_exp << bin_offset, zeros, zeros)
-    sum_weighted = _fixed(_dot(e, d)) + (bin_offset - 15) * sum_exp
-    sum_squared = _fixed(_dot(e, e)) << (2 * bin_offset & 15)
-    return GroupSums(exponent, sum_exp << bin_offset, sum_weighted << bin_offset, sum_squared)
+        return GroupSums(max_logit, exponent, sum_exp << bin_offset)
+    sum_weighted = fixed(_dot(e, d)) + (bin_offset - 15) * sum_exp
+    sum_squared = fixed(_dot(e, e)) << (2 * bin_offset & 15)
+    return GroupSums(
+        max_logit, exponent, sum_exp << bin_offset, sum_weighted << bin_offset, sum_squared
+    )
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -138,10 +151,6 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     for step in range(1, GROUP // LANES):
         lanes = fma(a[:, :, step], b[:, :, step], lanes)
     return tree_sum(lanes)
-
-
-def _fixed(value: Tensor) -> Tensor:
-    return (value * FIXED_POINT).round().long()
 
 
 def _total(bins: Sequence[Tensor]) -> Tensor:
