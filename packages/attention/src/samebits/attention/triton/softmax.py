@@ -1,0 +1,142 @@
+"""The forward arithmetic: online softmax over tiles of keys, restarted at each segment.
+
+A partial result is a tuple: each row's largest logit, its sum of weights, and its weighted sum of
+values. Logits are in base 2. No row's arithmetic looks at another row or follows a layout, and a
+tile or segment with none of a row's keys leaves that row as it was.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.attention.triton.rows import Pages, Strided, load_rows, locate_keys
+from samebits.attention.triton.sequences import within
+from samebits.core.numerics.triton import INF, LOG2E, divide, nan, tree_sum
+
+SEGMENT = tl.constexpr(512)
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # an empty maximum; -inf minus itself would be NaN
+
+
+class Keys(NamedTuple):
+    """The keys and values that a program reads: those from `start` to `end` of one sequence."""
+
+    k: Strided
+    v: Strided
+    batch: Any
+    first_row: Any
+    head: Any
+    head_size: Any
+    dropped: Any  # key 0's place in its segment
+    start: Any
+    end: Any
+
+
+@triton.jit
+def logits_of(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tuple:
+    """The logits, and their slope against the uncapped ones."""
+    if softcap is None:
+        logits, slope = scores * (scale * LOG2E), 1.0
+    else:
+        tanh = tl.fma(1.0 / (tl.exp2(scores * (scale / softcap * (2 * LOG2E))) + 1.0), -2.0, 1.0)
+        logits, slope = tanh * (softcap * LOG2E), 1.0 - tanh * tanh
+    return logits, slope
+
+
+@triton.jit
+def row_sums(x: tl.tensor) -> tl.tensor:
+    """A fixed tree, whose first levels stay within a thread of a tensor core's result."""
+    ROWS: tl.constexpr = x.shape[0]
+    for _ in tl.static_range(5):
+        if x.shape[1] > 8:
+            x = tl.sum(tl.reshape(x, (ROWS, 2, x.shape[1] // 2)), axis=1)
+    return tree_sum(tl.sum(tl.reshape(x, (ROWS, 4, 2)), axis=2))
+
+
+@triton.jit
+def empty(ROWS: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+    maximum = tl.full((ROWS,), LOWEST, tl.float32)
+    return maximum, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK_D), tl.float32)
+
+
+@triton.jit
+def fold(total: tl.tuple, segment: tl.tuple) -> tl.tuple:
+    maximum = tl.maximum(total[0], segment[0])
+    old, new = tl.exp2(total[0] - maximum), tl.exp2(segment[0] - maximum)
+    weights = tl.fma(total[1], old, segment[1] * new)
+    return maximum, weights, tl.fma(total[2], old[:, None], segment[2] * new[:, None])
+
+
+@triton.jit
+def attend(
+    total: tl.tuple,
+    segment: tl.tuple,
+    q: tl.tensor,
+    keys: Keys,
+    pages: Pages,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
+    seen: tl.tuple,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """Adds tiles to the open `segment`, which is folded into `total` when the next one begins.
+
+    `seen` is the start and end of the keys that the rows see: None if all see every key of these
+    tiles, scalars if all see the same keys, and else vectors. The first two leave it to the caller
+    to look for bad pages.
+    """
+    ROWS: tl.constexpr = q.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
+    for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
+        key = tile * BLOCK_N - keys.dropped + tl.arange(0, BLOCK_N)
+        wanted = tl.full((BLOCK_N,), True, tl.int1)
+        if seen is not None:
+            wanted = (key >= keys.start) & (key < keys.end)
+        if pages is None:
+            batch, row, present = keys.batch, keys.first_row + key, wanted
+        else:
+            batch, row, present = locate_keys(pages, key, wanted)
+        k = load_rows(keys.k, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
+        v = load_rows(keys.v, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
+        logits = logits_of(tl.dot(q, tl.trans(k)), scale, softcap)[0]
+
+        if seen is not None:
+            if len(seen[0].shape) == 0:
+                logits = tl.where(wanted[None, :], logits, -INF)
+            else:
+                # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
+                finite = tl.min((tl.abs(v.to(tl.float32)) < INF).to(tl.int32), axis=1) != 0
+                v = tl.where(finite[:, None], v, tl.zeros_like(v))
+                logits = tl.where((finite & present)[None, :], logits, nan())
+                logits = tl.where(within(key, seen), logits, -INF)
+
+        if tl.cast(tile, tl.int32) % (SEGMENT // BLOCK_N) == 0:
+            total, segment = fold(total, segment), empty(ROWS, BLOCK_D)
+        maximum = tl.maximum(segment[0], tl.max(logits, axis=1))
+        old, weights = tl.exp2(segment[0] - maximum), tl.exp2(logits - maximum[:, None])
+        segment = (
+            maximum,
+            tl.fma(segment[1], old, row_sums(weights)),
+            tl.dot(weights.to(v.dtype), v, segment[2] * old[:, None]),
+        )
+    return total, segment
+
+
+@triton.jit
+def finish(total: tl.tuple, sinks: tl.tensor, head: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """Folds the sinks last. Returns the result, and log2 of its denominator."""
+    maximum, weights, values = total
+    no_key, old = weights == 0, 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + head).to(tl.float32) * LOG2E
+        with_sink = tl.maximum(maximum, sink)
+        old = tl.exp2(maximum - with_sink)
+        maximum, weights = with_sink, tl.fma(weights, old, tl.exp2(sink - with_sink))
+    factor = tl.where(no_key, 0.0, divide(old + tl.zeros_like(weights), weights))
+    result = (values * factor[:, None]).to(DTYPE).to(tl.float32) + 0.0  # -0 becomes +0
+    finite = tl.min((tl.abs(result) < INF).to(tl.int32), axis=1) != 0
+    lse = tl.where(no_key, INF, maximum + tl.log2(weights))
+    return tl.where(finite[:, None], result, nan()), tl.where(finite, lse, nan())
