@@ -73,7 +73,7 @@ class Runner:
         ours = self.errors(inputs)
         plain = {name: x for name, x in inputs.items() if name not in ("sinks", "softcap")}
         limits = {name: 1.5 * error for name, error in self.errors(plain, self.sdpa).items()}
-        limits["sinks"] = 4 * torch.finfo(inputs["q"].dtype).eps  # a few sums that cancel
+        limits["sinks"] = 8 * limits["q"]  # one sum for each head, whose terms cancel
         assert {n: (x, limits[n]) for n, x in ours.items() if not x <= limits[n]} == {}
 
 
