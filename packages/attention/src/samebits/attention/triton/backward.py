@@ -6,21 +6,25 @@ So the queries' and the keys' kernels each compute the weights again, and nothin
 import triton
 import triton.language as tl
 
-from samebits.attention.triton.rows import Strided, afresh, load_rows, store_rows
+from samebits.attention.triton.rows import Strided, afresh, divided, load_rows, store_rows
 from samebits.attention.triton.sequences import (
     Sequence,
     Sequences,
+    between,
+    block_rows,
+    clamped,
+    clear_padding,
+    filled_rows,
     find_block,
     integer,
-    is_padding,
+    keys_of_block,
     keys_seen,
-    queries_seeing,
     sequence_at,
     within,
 )
 from samebits.attention.triton.softmax import logits_of, row_sums
 from samebits.core.numerics.triton import INF, LOG2E, tree_sum
-from samebits.core.triton import Kernel
+from samebits.core.triton import Kernel, aligned_start
 
 # The statistics are `[records, H, 2, QUERIES_A_RECORD]`, and begin as zeros. They hold each query's
 # lse and `-(upstream . result)`. A sequence has whole records, so a tile of them needs no mask.
@@ -50,40 +54,36 @@ def grad_q_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """Grid: as prefill's. It also writes the statistics."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head, rows = program % kv_heads, integer(sequences.query_rows)
-    starts, ends = sequences.query_starts, sequences.query_ends
-    s, block, entry_block = find_block(sequences, starts, rows, ratio, program // kv_heads, BLOCK_M)
+    number, kv_head = divided(tl.num_programs(0) - 1 - tl.program_id(0), kv_heads)
+    starts, ends, rows = sequences.query_starts, sequences.query_ends, integer(sequences.query_rows)
+    s, block, entry_block = find_block(sequences, starts, rows, ratio, number, BLOCK_M)
     sequence = sequence_at(sequences, s)
     batch = sequence.batch
 
-    index = entry_block * BLOCK_M + tl.arange(0, BLOCK_M)
-    row, head = index // ratio, kv_head * ratio + index % ratio
-    padding = is_padding(sequences, starts, ends, rows, s, row)
-    total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    store_rows(grad_q, batch, row, head, padding, head_size, total)
+    filled = filled_rows(sequences, starts, ends, rows, s)
+    clear_padding(
+        grad_q, None, batch, filled, rows, entry_block, kv_head, ratio, head_size, BLOCK_M, BLOCK_D
+    )
     if block * BLOCK_M >= sequence.queries * ratio:
         return
 
-    index = block * BLOCK_M + tl.arange(0, BLOCK_M)
-    query, head = index // ratio, kv_head * ratio + index % ratio
+    query, head = block_rows(block, kv_head, ratio, BLOCK_M)
     row, real = sequence.query_start + query, query < sequence.queries
     queries = load_rows(q, batch, row, head, real, head_size, BLOCK_D)
     grad_result = load_rows(upstream, batch, row, head, real, head_size, BLOCK_D)
     attended = load_rows(result, batch, row, head, real, head_size, BLOCK_D)
     deltas = row_sums(grad_result.to(tl.float32) * attended.to(tl.float32))
     logs = tl.load(lse + (batch.to(tl.int64) * kv_heads * ratio + head) * rows + row, real, INF)
-    at = _statistics_at(statistics, sequences, sequence, s, query, head, kv_heads * ratio)
+    at = statistics + _statistic_offset(sequences, sequence, s, query, head, kv_heads * ratio)
     tl.store(at, logs, real)
     tl.store(at + QUERIES_A_RECORD, tl.where(logs == INF, 0.0, deltas * -1.0), real)
 
-    start, shared_end = keys_seen(sequences, sequence, block * BLOCK_M // ratio)
-    last_query = tl.minimum((block * BLOCK_M + BLOCK_M - 1) // ratio, sequence.queries - 1)
-    shared_start, end = keys_seen(sequences, sequence, last_query)
+    start, end, shared_start, shared_end = keys_of_block(sequences, sequence, block, ratio, BLOCK_M)
     seen = keys_seen(sequences, sequence, query)
+    total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for tile in tl.range(start // BLOCK_N, tl.cdiv(end, BLOCK_N), num_stages=STAGES):
         key = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        key_row, wanted = sequence.key_start + key, (key >= start) & (key < end)
+        key_row, wanted = sequence.key_start + key, between(key, start, end)
         keys = load_rows(k, batch, key_row, kv_head, wanted, head_size, BLOCK_D)
         values = load_rows(v, batch, key_row, kv_head, wanted, head_size, BLOCK_D)
         scores, grad_weights = (
@@ -93,8 +93,12 @@ def grad_q_kernel(
         logits, slope = logits_of(scores, scale, softcap)
         grad_logits = tl.exp2(logits - logs[:, None]) * (grad_weights - deltas[:, None]) * slope
         if (tile * BLOCK_N < shared_start) | (tile * BLOCK_N + BLOCK_N > shared_end):
-            grad_logits = tl.where(within(key, seen), grad_logits, 0.0)
+            visible = within(seen[0] - tile * BLOCK_N, seen[1] - seen[0], BLOCK_N)
+            grad_logits = tl.where(visible, grad_logits, 0.0)
         total = tl.dot(grad_logits.to(keys.dtype), keys, total)
+
+    query, head = block_rows(afresh(block), kv_head, afresh(ratio), BLOCK_M)
+    row, real = sequence.query_start + query, query < sequence.queries
     store_rows(grad_q, batch, row, head, real, head_size, total * scale)
 
 
@@ -122,21 +126,21 @@ def grad_kv_kernel(
 
     Keys are the rows of every product, so that no product's result is transposed.
     """
-    kv_head, rows = tl.program_id(0) % kv_heads, integer(sequences.key_rows)
-    starts, ends = sequences.key_starts, sequences.key_ends
-    number = tl.program_id(0) // kv_heads
+    number, kv_head = divided(tl.program_id(0), kv_heads)
+    starts, ends, rows = sequences.key_starts, sequences.key_ends, integer(sequences.key_rows)
     s, block, entry_block = find_block(sequences, starts, rows, 1, number, BLOCK_M)
     sequence = sequence_at(sequences, s)
     batch = sequence.batch
 
-    row = entry_block * BLOCK_M + tl.arange(0, BLOCK_M)
-    padding = is_padding(sequences, starts, ends, rows, s, row)
-    total_k = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    total_v = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    filled = filled_rows(sequences, starts, ends, rows, s)
     if grad_k is not None:
-        store_rows(grad_k, batch, row, kv_head, padding, head_size, total_k)
+        clear_padding(
+            grad_k, None, batch, filled, rows, entry_block, kv_head, 1, head_size, BLOCK_M, BLOCK_D
+        )
     if grad_v is not None:
-        store_rows(grad_v, batch, row, kv_head, padding, head_size, total_v)
+        clear_padding(
+            grad_v, None, batch, filled, rows, entry_block, kv_head, 1, head_size, BLOCK_M, BLOCK_D
+        )
     if block * BLOCK_M >= sequence.keys:
         return
 
@@ -146,27 +150,33 @@ def grad_kv_kernel(
     keys = load_rows(k, batch, row, kv_head, seen, head_size, BLOCK_D)
     values = load_rows(v, batch, row, kv_head, seen, head_size, BLOCK_D)
 
-    start, shared_end = queries_seeing(sequences, sequence, block * BLOCK_M)
-    last_key = tl.minimum(block * BLOCK_M + BLOCK_M, sequence.keys) - 1
-    shared_start, end = queries_seeing(sequences, sequence, last_key)
-    seeing = queries_seeing(sequences, sequence, key)
+    # The query that sits at the block's first key.
+    own = block * BLOCK_M - sequence.keys + sequence.queries
+    causal, window = integer(sequences.causal) != 0, integer(sequences.window)
+    start = tl.where(causal, clamped(own, 0, sequence.queries), 0)
+    end = tl.where(
+        causal, clamped(own + BLOCK_M - 1 + window, 0, sequence.queries), sequence.queries
+    )
     end_tile = tl.cdiv(end, BLOCK_N)
+    total_k = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    total_v = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     # From the last tile, so that neighbouring programs read the same queries at the same time.
     for step in tl.range((end_tile - start // BLOCK_N) * ratio, num_stages=STAGES):
-        tile, head = end_tile - 1 - step // ratio, kv_head * ratio + step % ratio
+        tiles_done, in_group = divided(step, ratio)
+        tile, head = end_tile - 1 - tiles_done, kv_head * ratio + in_group
         query = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-        query_row, wanted = sequence.query_start + query, (query >= start) & (query < end)
+        query_row, wanted = sequence.query_start + query, between(query, start, end)
         queries = load_rows(q, batch, query_row, head, wanted, head_size, BLOCK_D)
         grad_result = load_rows(upstream, batch, query_row, head, wanted, head_size, BLOCK_D)
-        at = _statistics_at(
-            statistics, sequences, sequence, s, tile * BLOCK_N, head, kv_heads * ratio
-        )
-        at = tl.multiple_of(at, 16) + tl.arange(0, BLOCK_N)
+        offset = _statistic_offset(sequences, sequence, s, tile * BLOCK_N, head, kv_heads * ratio)
+        at = aligned_start(statistics, offset, True) + tl.arange(0, BLOCK_N)
 
         logits, slope = logits_of(tl.dot(keys, tl.trans(queries)), scale, softcap)
         weights = tl.exp2(logits - tl.load(at)[None, :])
-        if (tile * BLOCK_N < shared_start) | (tile * BLOCK_N + BLOCK_N > shared_end):
-            weights = tl.where(within(query, seeing), weights, 0.0)
+        diagonal = own - tile * BLOCK_N
+        if causal & ((diagonal + BLOCK_M > 1) | (diagonal + window < BLOCK_N)):
+            visible = within(diagonal + tl.arange(0, BLOCK_M), window, BLOCK_N)
+            weights = tl.where(visible, weights, 0.0)
         if grad_k is not None:
             # Beginning the product at the statistic saves the registers that would hold it.
             offsets = tl.broadcast_to(tl.load(at + QUERIES_A_RECORD)[None, :], weights.shape)
@@ -202,8 +212,7 @@ def grad_sinks_kernel(
 
 
 @triton.jit
-def _statistics_at(
-    statistics: tl.tensor,
+def _statistic_offset(
     sequences: Sequences,
     sequence: Sequence,
     s: tl.tensor,
@@ -213,4 +222,4 @@ def _statistics_at(
 ) -> tl.tensor:
     rows_before = sequence.batch.to(tl.int64) * integer(sequences.query_rows) + sequence.query_start
     record = rows_before // QUERIES_A_RECORD + s + query // QUERIES_A_RECORD
-    return statistics + ((record * heads + head) * 2 * QUERIES_A_RECORD + query % QUERIES_A_RECORD)
+    return (record * heads + head) * 2 * QUERIES_A_RECORD + query % QUERIES_A_RECORD

@@ -11,7 +11,7 @@ import triton.language as tl
 from samebits.attention.triton.rows import (
     Pages,
     Strided,
-    has_bad_page,
+    divided,
     load_rows,
     store_rows,
 )
@@ -19,14 +19,14 @@ from samebits.attention.triton.sequences import (
     Indices,
     Sequence,
     Sequences,
+    filled_rows,
     integer,
-    is_padding,
     keys_seen,
     read_index,
     sequence_at,
 )
 from samebits.attention.triton.softmax import LOWEST, SEGMENT, Keys, attend, empty, finish, fold
-from samebits.core.numerics.triton import INF, nan
+from samebits.core.numerics.triton import INF
 from samebits.core.triton import Kernel
 
 SEQUENCES_A_LAUNCH = tl.constexpr(256)
@@ -76,8 +76,8 @@ def decode_kernel(
     head_blocks = tl.cdiv(ratio, BLOCK_M)
     items = tl.minimum(tl.max(ends, 0), slots) * kv_heads * head_blocks
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
-        group, head_block = item // head_blocks, item % head_blocks
-        slot, kv_head = group // kv_heads, group % kv_heads
+        group, head_block = divided(item, head_blocks)
+        slot, kv_head = divided(group, kv_heads)
         # One reduction finds both the sequences before this slot, and their slots.
         before = tl.max(tl.where(ends <= slot, ends * SEQUENCES_A_LAUNCH + each + 1, 0), 0)
         s = first_sequence + before % SEQUENCES_A_LAUNCH
@@ -85,7 +85,7 @@ def decode_kernel(
         sequence = sequence_at(sequences, s)
         dropped, segments, last_segment = _segments_of(sequences, sequence, dropped_keys, s)
         parts = tl.minimum(segments, most_parts)
-        query, part = own_slot // parts, own_slot % parts
+        query, part = divided(own_slot, parts)
 
         start, end = keys_seen(sequences, sequence, query)
         segment_start = (last_segment - (parts - 1 - part)) * SEGMENT - dropped
@@ -108,8 +108,6 @@ def decode_kernel(
             end_tile, (start, end), scale, softcap, BLOCK_N, STAGES,
         )  # fmt: skip
         maximum, weights, values = fold(total, segment)
-        if block_table is not None:
-            weights = tl.where(has_bad_page(pages, start, end), nan(), weights)
 
         at = slot.to(tl.int64) * kv_heads * ratio + head
         tl.store(slot_statistics + 2 * at, maximum, real)
@@ -137,18 +135,20 @@ def fold_kernel(
 
     Each program also clears one row of the result if that is padding.
     """
-    head = tl.program_id(0) % heads + tl.zeros((1,), tl.int32)
-    lane, in_launch = tl.program_id(0) // heads % lanes, tl.program_id(0) // heads // lanes
+    in_launch, head = divided(tl.program_id(0), heads)
+    in_launch, lane = divided(in_launch, lanes)
+    head += tl.zeros((1,), tl.int32)
     s, rows = first_sequence + in_launch, integer(sequences.query_rows)
     first_slot, parts = tl.load(slot_table + 2 * in_launch), tl.load(slot_table + 2 * in_launch + 1)
     sequence = sequence_at(sequences, s)
     lse += (sequence.batch.to(tl.int64) * heads + head) * rows
 
-    spare = tl.where(integer(sequences.packed) != 0, s * lanes, 0) + lane + tl.zeros_like(head)
-    padding = is_padding(sequences, sequences.query_starts, sequences.query_ends, rows, s, spare)
-    zeros = tl.zeros((1, BLOCK_D), tl.float32)
-    store_rows(result, sequence.batch, spare, head, padding, head_size, zeros)
-    tl.store(lse + spare, INF, padding)
+    spare = tl.where(integer(sequences.packed) != 0, s * lanes, 0) + lane
+    start, end = filled_rows(sequences, sequences.query_starts, sequences.query_ends, rows, s)
+    if (spare < start) | ((spare >= end) & (spare < rows)):
+        zeros = tl.zeros((1, BLOCK_D), tl.float32)
+        store_rows(result, sequence.batch, spare, head, head < heads, head_size, zeros)
+        tl.store(lse + spare, INF)
 
     for query in range(lane, tl.where(parts > 0, sequence.queries, 0), lanes):
         start = first_slot + query * parts

@@ -6,23 +6,25 @@ from samebits.attention.triton.rows import (
     Pages,
     Strided,
     afresh,
-    has_bad_page,
+    divided,
     load_rows,
     store_rows,
 )
 from samebits.attention.triton.sequences import (
     Indices,
     Sequences,
+    block_rows,
     clamped,
+    clear_padding,
+    filled_rows,
     find_block,
     integer,
-    is_padding,
+    keys_of_block,
     keys_seen,
     read_index,
     sequence_at,
 )
 from samebits.attention.triton.softmax import SEGMENT, Keys, attend, empty, finish, fold
-from samebits.core.numerics.triton import INF, nan
 from samebits.core.triton import Kernel
 
 
@@ -56,30 +58,25 @@ def prefill_kernel(
     A row is a query and one of the `ratio` heads that share the KV head. Sequences of up to
     `most_decoded` queries are left to the decode kernel.
     """
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head, rows = program % kv_heads, integer(sequences.query_rows)
-    starts, ends = sequences.query_starts, sequences.query_ends
-    s, block, entry_block = find_block(sequences, starts, rows, ratio, program // kv_heads, BLOCK_M)
+    number, kv_head = divided(tl.num_programs(0) - 1 - tl.program_id(0), kv_heads)
+    starts, ends, rows = sequences.query_starts, sequences.query_ends, integer(sequences.query_rows)
+    s, block, entry_block = find_block(sequences, starts, rows, ratio, number, BLOCK_M)
     sequence = sequence_at(sequences, s)
     lse += sequence.batch.to(tl.int64) * kv_heads * ratio * rows
 
-    index = entry_block * BLOCK_M + tl.arange(0, BLOCK_M)
-    row, head = index // ratio, kv_head * ratio + index % ratio
-    padding = is_padding(sequences, starts, ends, rows, s, row)
-    zeros = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    store_rows(result, sequence.batch, row, head, padding, head_size, zeros)
-    tl.store(lse + head * rows + row, INF, padding)
+    filled = filled_rows(sequences, starts, ends, rows, s)
+    clear_padding(
+        result, lse, sequence.batch, filled, rows, entry_block, kv_head, ratio, head_size, BLOCK_M,
+        BLOCK_D,
+    )  # fmt: skip
     if (block * BLOCK_M >= sequence.queries * ratio) | (sequence.queries <= most_decoded):
         return
 
-    index = block * BLOCK_M + tl.arange(0, BLOCK_M)
-    query, head = index // ratio, kv_head * ratio + index % ratio
+    query, head = block_rows(block, kv_head, ratio, BLOCK_M)
     row, real = sequence.query_start + query, query < sequence.queries
     queries = load_rows(q, sequence.batch, row, head, real, head_size, BLOCK_D)
 
-    start, shared_end = keys_seen(sequences, sequence, block * BLOCK_M // ratio)
-    last_query = tl.minimum((block * BLOCK_M + BLOCK_M - 1) // ratio, sequence.queries - 1)
-    shared_start, end = keys_seen(sequences, sequence, last_query)
+    start, end, shared_start, shared_end = keys_of_block(sequences, sequence, block, ratio, BLOCK_M)
     dropped = (read_index(dropped_keys, s, 0) & (SEGMENT - 1)).to(tl.int32)
     keys = Keys(k, v, sequence.batch, sequence.key_start, kv_head, head_size, dropped, start, end)
     pages = None
@@ -97,21 +94,16 @@ def prefill_kernel(
         first_masked = tl.where(after == 1, end_inner, first_tile)
         end_masked = tl.where(after == 1, end_tile, first_inner)
         total, segment = attend(
-            total, segment, queries, keys, pages, first_inner, first_masked, None, scale, softcap,
-            BLOCK_N, STAGES,
+            total, segment, queries, keys, pages, afresh(first_inner), first_masked, None, scale,
+            softcap, BLOCK_N, STAGES,
         )  # fmt: skip
         total, segment = attend(
             total, segment, queries, keys, pages, first_masked, end_masked, seen, scale, softcap,
             BLOCK_N, 1,
         )  # fmt: skip
 
-    maximum, weights, values = fold(total, segment)
-    if block_table is not None:
-        bad = has_bad_page(pages, first_inner * BLOCK_N, end_inner * BLOCK_N)
-        weights = tl.where(bad, nan(), weights)
-    index = afresh(block) * BLOCK_M + tl.arange(0, BLOCK_M)
-    query, head = index // afresh(ratio), kv_head * ratio + index % afresh(ratio)
+    query, head = block_rows(afresh(block), kv_head, afresh(ratio), BLOCK_M)
     row, real = sequence.query_start + query, query < sequence.queries
-    attended, logs = finish((maximum, weights, values), sinks, head, queries.dtype)
+    attended, logs = finish(fold(total, segment), sinks, head, queries.dtype)
     store_rows(result, sequence.batch, row, head, real, head_size, attended)
     tl.store(lse + head * rows + row, logs, real)

@@ -12,7 +12,7 @@ from samebits.core.layout import starts_rows_on_vectors
 from samebits.core.triton import disguised, undisguised
 
 VECTOR = tl.constexpr(8)  # elements in 16 bytes
-_PAGES_CHECKED = tl.constexpr(256)  # at a time
+_RUN = tl.constexpr(16)  # keys that always share a page
 _COMPILING = tl.constexpr(not interpreting())
 
 
@@ -35,7 +35,7 @@ class Pages(NamedTuple):
 
 def strided_argument(x: Tensor) -> Strided:
     """Copies a tensor whose rows can't be read in vectors."""
-    if not starts_rows_on_vectors(x) or x.stride(1) >= 2**31:
+    if not starts_rows_on_vectors(x) or max(x.stride()) >= 2**32 * VECTOR.value:
         x = x.clone(memory_format=torch.contiguous_format)
     return Strided(x, *(disguised(stride // VECTOR.value) for stride in x.stride()[:3]))
 
@@ -56,10 +56,16 @@ def row_addresses(
     x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
     """`[rows, BLOCK_D]`. Each index is a scalar or a vector, and one at least is a vector."""
-    start = batch * undisguised(x.batch_stride) + head * undisguised(x.head_stride)
-    # A product of two int32 values is one instruction.
-    start += row.to(tl.int64) * undisguised(x.row_stride).to(tl.int32).to(tl.int64)
+    start = _wide(batch) * _wide(undisguised(x.batch_stride))
+    start += _wide(head) * _wide(undisguised(x.head_stride))
+    start += _wide(row) * _wide(undisguised(x.row_stride))
     return tl.multiple_of(x.data + start * VECTOR, 16)[:, None] + tl.arange(0, BLOCK_D)[None, :]
+
+
+@triton.jit
+def _wide(x: tl.tensor) -> tl.tensor:
+    """As int64, with an upper half of 0: then a product of two is one instruction."""
+    return x.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -97,19 +103,29 @@ def store_rows(
 
 
 @triton.jit
-def locate_keys(pages: Pages, key: tl.tensor, wanted: tl.tensor) -> tl.tuple:
-    """Each key's page, its row there, and whether that page is in the pool."""
-    index = (key.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
-    page = tl.load(pages.table + index, wanted, 0)
-    return page, key - index * pages.size, (page >= 0) & (page < pages.pool)
+def locate_keys(
+    pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
+    """For a tile: each key's page, its row there, whether that page is in the pool, and if all are.
+
+    It reads only the entries of the keys from `start` to `end`; the others get one of those.
+    """
+    run = tl.arange(0, KEYS) // _RUN
+    page, row = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
+    present, all_present = tl.zeros((KEYS,), tl.int1), tl.full((), True, tl.int1)
+    for each in tl.static_range(KEYS // _RUN):
+        key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
+        index = divided(key, pages.size)[0]
+        entry = tl.load(pages.table + index, start < end, 0)
+        in_pool = ((entry >= 0) & (entry < pages.pool)) | (start >= end)
+        page = tl.where(run == each, entry.to(tl.int32), page)
+        row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
+        present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
+    return page, row + tl.arange(0, KEYS) % _RUN, present, all_present
 
 
 @triton.jit
-def has_bad_page(pages: Pages, start: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Whether one of these keys is on a page outside the pool."""
-    stop = tl.where(start < end, tl.cdiv(end, pages.size), 0)
-    bad = tl.zeros((_PAGES_CHECKED,), tl.int32)
-    for first in range(start // pages.size, stop, _PAGES_CHECKED):
-        page = tl.load(pages.table + tl.minimum(first + tl.arange(0, _PAGES_CHECKED), stop - 1))
-        bad |= ((page < 0) | (page >= pages.pool)).to(tl.int32)
-    return tl.max(bad, 0) != 0
+def divided(x: tl.tensor, divisor: tl.tensor) -> tl.tuple:
+    """The quotient and remainder of x >= 0, in half the instructions of a signed division."""
+    quotient = (tl.cast(x, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
+    return quotient, x - quotient * divisor

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.attention.calls import Attention, AttentionGrad, count_key_rows, count_sequences
+from samebits.attention.triton.rows import Strided, divided, store_rows
+from samebits.core.numerics.triton import INF
 from samebits.core.triton import disguised, undisguised
 
 _SEARCH_WIDTH = tl.constexpr(256)
@@ -126,25 +128,68 @@ def find_block(
         block = tl.where(block < 0, tl.cdiv(rows * ratio, BLOCK), block)
     else:
         blocks = tl.cdiv(rows * ratio, BLOCK)
-        s, block = number // blocks, number % blocks
+        s, block = divided(number, blocks)
         number = block
     return s, block, tl.minimum(number, tl.cdiv(rows * ratio, BLOCK))
 
 
 @triton.jit
-def is_padding(
-    sequences: Sequences,
-    starts: Indices,
-    ends: Indices,
-    rows: tl.tensor,
-    s: tl.tensor,
-    row: tl.tensor,
-) -> tl.tensor:
-    """Whether rows of the batch entry that holds sequence `s` are in no sequence."""
+def filled_rows(
+    sequences: Sequences, starts: Indices, ends: Indices, rows: tl.tensor, s: tl.tensor
+) -> tl.tuple:
+    """The start and end of the rows in any sequence, in the batch entry that holds sequence `s`."""
     packed = integer(sequences.packed) != 0
-    start, _ = read_range(starts, ends, tl.where(packed, 0, s), rows)
-    _, end = read_range(starts, ends, tl.where(packed, integer(sequences.number) - 1, s), rows)
-    return (row < start) | ((row >= end) & (row < rows))
+    start = read_range(starts, ends, tl.where(packed, 0, s), rows)[0]
+    end = read_range(starts, ends, tl.where(packed, integer(sequences.number) - 1, s), rows)[1]
+    return start, end
+
+
+@triton.jit
+def block_rows(
+    block: tl.tensor, kv_head: tl.tensor, ratio: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Each row's token and head. A token has a row for each of the `ratio` heads of a KV head."""
+    token, in_group = divided(block * BLOCK + tl.arange(0, BLOCK), ratio)
+    return token, kv_head * ratio + in_group
+
+
+@triton.jit
+def clear_padding(
+    x: Strided,
+    lse: tl.tensor,
+    batch: tl.tensor,
+    filled: tl.tuple,
+    rows: tl.tensor,
+    block: tl.tensor,
+    kv_head: tl.tensor,
+    ratio: tl.tensor,
+    head_size: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """In a block of a batch entry, sets the rows in no sequence to zeros, and their lse to +inf."""
+    start, end = filled
+    if (block * BLOCK < start * ratio) | (block * BLOCK + BLOCK > end * ratio):
+        row, head = block_rows(block, kv_head, ratio, BLOCK)
+        padding = (row < start) | ((row >= end) & (row < rows))
+        store_rows(x, batch, row, head, padding, head_size, tl.zeros((BLOCK, BLOCK_D), tl.float32))
+        if lse is not None:
+            tl.store(lse + head * rows + row, INF, padding)
+
+
+@triton.jit
+def keys_of_block(
+    sequences: Sequences,
+    sequence: Sequence,
+    block: tl.tensor,
+    ratio: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The start and end of the keys that any row sees, and of those that every row sees."""
+    first, last = divided(block * BLOCK, ratio)[0], divided(block * BLOCK + BLOCK - 1, ratio)[0]
+    start, shared_end = keys_seen(sequences, sequence, first)
+    shared_start, end = keys_seen(sequences, sequence, tl.minimum(last, sequence.queries - 1))
+    return start, end, shared_start, shared_end
 
 
 @triton.jit
@@ -156,16 +201,16 @@ def keys_seen(sequences: Sequences, sequence: Sequence, query: tl.tensor) -> tl.
 
 
 @triton.jit
-def queries_seeing(sequences: Sequences, sequence: Sequence, key: tl.tensor) -> tl.tuple:
-    """The start and end of the queries that see a key."""
-    own, causal = key - sequence.keys + sequence.queries, integer(sequences.causal) != 0
-    start = clamped(own, 0, sequence.queries)
-    end = clamped(own + integer(sequences.window), 0, sequence.queries)
-    return tl.where(causal, start, 0), tl.where(causal, end, sequence.queries)
+def between(x: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """`start <= x < end` in one comparison, given `start <= end`."""
+    return (x - start).to(tl.uint32) < (end - start).to(tl.uint32)
 
 
 @triton.jit
-def within(column: tl.tensor, ranges: tl.tuple) -> tl.tensor:
-    """Whether each column is between each row's start and end."""
-    start, end = ranges
-    return (column[None, :] - start[:, None]).to(tl.uint32) < (end - start).to(tl.uint32)[:, None]
+def within(start: tl.tensor, count: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A tile's mask, which holds `count` columns from each row's `start`."""
+    # In a product's result, bits 1 and 2 of a column follow the thread. Apart from them it is a
+    # constant, which takes no register.
+    column = tl.arange(0, COLUMNS)[None, :]
+    distance = ((column & 6) - start[:, None]) + (column & ~6)
+    return distance.to(tl.uint32) < (count + tl.zeros_like(start)).to(tl.uint32)[:, None]

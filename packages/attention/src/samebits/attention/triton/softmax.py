@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from samebits.attention.triton.rows import Pages, Strided, load_rows, locate_keys
-from samebits.attention.triton.sequences import within
+from samebits.attention.triton.sequences import between, within
 from samebits.core.numerics.triton import INF, LOG2E, divide, nan, tree_sum
 
 SEGMENT = tl.constexpr(512)
@@ -85,37 +85,45 @@ def attend(
     """Adds tiles to the open `segment`, which is folded into `total` when the next one begins.
 
     `seen` is the start and end of the keys that the rows see: None if all see every key of these
-    tiles, scalars if all see the same keys, and else vectors. The first two leave it to the caller
-    to look for bad pages.
+    tiles, scalars if all see the same keys, and else vectors.
     """
     ROWS: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
+    MASKED: tl.constexpr = seen is not None
+    PER_ROW: tl.constexpr = MASKED and len(seen[0].shape) == 1
     for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
-        key = tile * BLOCK_N - keys.dropped + tl.arange(0, BLOCK_N)
+        first_key = tile * BLOCK_N - keys.dropped
+        key = first_key + tl.arange(0, BLOCK_N)
         wanted = tl.full((BLOCK_N,), True, tl.int1)
-        if seen is not None:
-            wanted = (key >= keys.start) & (key < keys.end)
-        if pages is None:
-            batch, row, present = keys.batch, keys.first_row + key, wanted
-        else:
-            batch, row, present = locate_keys(pages, key, wanted)
+        if MASKED:
+            wanted = between(key, keys.start, keys.end)
+        batch, row, present, tile_scale = keys.batch, keys.first_row + key, wanted, scale
+        if pages is not None:
+            batch, row, present, all_present = locate_keys(
+                pages, first_key, keys.start, keys.end, BLOCK_N
+            )
+            if not PER_ROW:
+                present, tile_scale = all_present, tl.where(all_present, scale, nan())
         k = load_rows(keys.k, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
         v = load_rows(keys.v, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
-        logits = logits_of(tl.dot(q, tl.trans(k)), scale, softcap)[0]
+        if PER_ROW:
+            # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
+            spoiled = tl.where(present, _nan_unless_finite(v), nan())
+            v = tl.where(spoiled[:, None] == 0, v, tl.zeros_like(v))
+        logits = logits_of(tl.dot(q, tl.trans(k)), tile_scale, softcap)[0]
+        if PER_ROW:
+            visible = within(seen[0] - first_key, seen[1] - seen[0], BLOCK_N)
+            logits = tl.where(visible, logits + spoiled[None, :], -INF)
+        elif MASKED:
+            logits = tl.where(wanted[None, :], logits, -INF)
 
-        if seen is not None:
-            if len(seen[0].shape) == 0:
-                logits = tl.where(wanted[None, :], logits, -INF)
-            else:
-                # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
-                finite = tl.min((tl.abs(v.to(tl.float32)) < INF).to(tl.int32), axis=1) != 0
-                v = tl.where(finite[:, None], v, tl.zeros_like(v))
-                logits = tl.where((finite & present)[None, :], logits, nan())
-                logits = tl.where(within(key, seen), logits, -INF)
-
+        # Both branches use the logits, which keeps the fold from waiting for the last product.
+        maximum = tl.max(logits, axis=1)
         if tl.cast(tile, tl.int32) % (SEGMENT // BLOCK_N) == 0:
             total, segment = fold(total, segment), empty(ROWS, BLOCK_D)
-        maximum = tl.maximum(segment[0], tl.max(logits, axis=1))
+            maximum = tl.maximum(maximum, LOWEST)
+        else:
+            maximum = tl.maximum(maximum, segment[0])
         old, weights = tl.exp2(segment[0] - maximum), tl.exp2(logits - maximum[:, None])
         segment = (
             maximum,
@@ -137,6 +145,12 @@ def finish(total: tl.tuple, sinks: tl.tensor, head: tl.tensor, DTYPE: tl.constex
         maximum, weights = with_sink, tl.fma(weights, old, tl.exp2(sink - with_sink))
     factor = tl.where(no_key, 0.0, divide(old + tl.zeros_like(weights), weights))
     result = (values * factor[:, None]).to(DTYPE).to(tl.float32) + 0.0  # -0 becomes +0
-    finite = tl.min((tl.abs(result) < INF).to(tl.int32), axis=1) != 0
+    finite = _nan_unless_finite(result) == 0
     lse = tl.where(no_key, INF, maximum + tl.log2(weights))
     return tl.where(finite[:, None], result, nan()), tl.where(finite, lse, nan())
+
+
+@triton.jit
+def _nan_unless_finite(x: tl.tensor) -> tl.tensor:
+    """0 for each row of finite numbers, and NaN for the others."""
+    return tl.sum(x.to(tl.float32) * 0.0, axis=1)
