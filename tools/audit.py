@@ -1,9 +1,9 @@
 """Audits every kernel without a GPU.
 
-It fails on register spills, floating-point atomics, a known fault of ptxas, and approximate
-instructions in a portable operator. CUDA kernels are read from the built extension, so the real
-flags count. Triton kernels are compiled for sm_90 as the operator's cases and benchmarks launch
-them. The cases also call each extension, which fails on a misnamed argument.
+It fails on register spills, floating-point atomics in no fixed order, a known fault of ptxas, and
+approximate instructions in a portable operator. CUDA kernels are read from the built extension, so
+the real flags count. Triton kernels are compiled for sm_90 as the operator's cases and benchmarks
+launch them. The cases also call each extension, which fails on a misnamed argument.
 """
 
 import argparse
@@ -28,6 +28,11 @@ from samebits.core.testing.offline import binding_only, compiling_only
 from samebits.core.triton import Kernel
 
 FLOAT_ATOMIC = re.compile(r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*")
+# The one exception: attention's backward adds dq by TMA, in turns. It waits for a counter, adds,
+# waits until the sum is written, and only then raises the counter.
+ORDERED_KERNEL = "ordered_backward_kernel"
+ORDERED_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+TAKING_TURNS = ("ld.acquire.gpu", "cp.async.bulk.wait_group 0", "red.release.gpu")
 # Read in PTX, since exact division and roots also use the approximate unit in machine code.
 APPROXIMATE = re.compile(r"\b\w[\w.]*\.(?:approx|ftz)\b[\w.]*|\bdiv\.full[\w.]*")
 USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
@@ -38,6 +43,13 @@ class Audited:
     name: str
     registers: int
     faults: list[str]
+
+
+def unordered_atomics(name: str, ptx: str) -> list[str]:
+    atomics = FLOAT_ATOMIC.findall(ptx)
+    if ORDERED_KERNEL in name and ORDERED_ADD in atomics and all(x in ptx for x in TAKING_TURNS):
+        atomics.remove(ORDERED_ADD)
+    return sorted(set(atomics))
 
 
 def audit_binary(binary: Path, ptx: str, portable: bool) -> list[Audited]:
@@ -51,7 +63,7 @@ def audit_binary(binary: Path, ptx: str, portable: bool) -> list[Audited]:
         if name not in bodies:
             faults.append("has no PTX to read; build with a virtual architecture")
         body = bodies.get(name, "")
-        faults += [f"floating-point atomic {op}" for op in sorted(set(FLOAT_ATOMIC.findall(body)))]
+        faults += [f"floating-point atomic {op}" for op in unordered_atomics(name, body)]
         for listing in listings:
             if listing.startswith(f"{name}\n"):
                 faults += [f"miscompiled: {x}" for x in sums_of_unwritten_registers(listing)]

@@ -33,6 +33,24 @@ def test_the_audit_catches_planted_faults(tmp_path):
     assert faults(portable=False)["approximate"] == []
 
 
+def test_only_one_bulk_add_that_takes_turns_is_allowed():
+    name, add = "_ZN9attention23ordered_backward_kernelILi64EEEv", audit.ORDERED_ADD
+    turn = [
+        "ld.acquire.gpu.global.s32 %r1, [%rd1];",
+        f"{add} [%rd2], [%r2], %r3;",
+        "cp.async.bulk.wait_group 0;",
+        "red.release.gpu.global.add.s32 [%rd1], 1;",
+    ]
+    ptx = "".join(turn)
+    assert audit.unordered_atomics(name, ptx) == []
+    assert audit.unordered_atomics("another_kernel", ptx) == [add]
+    assert audit.unordered_atomics(name, ptx + turn[1]) == [add]
+    assert audit.unordered_atomics(name, ptx + "red.global.add.f32") == ["red.global.add.f32"]
+    assert audit.unordered_atomics(name, ptx.replace("wait_group", "wait_group.read")) == [add]
+    for missing in (turn[0], turn[3]):
+        assert audit.unordered_atomics(name, ptx.replace(missing, "")) == [add]
+
+
 @pytest.mark.parametrize(
     ("faults", "allow_spills", "clean"),
     [
