@@ -27,6 +27,12 @@ struct Mbarrier {
         : "memory");
   }
 
+  // Arrives once this thread's earlier `cp_async` copies are done.
+  __device__ __forceinline__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(smem_address(this))
+                 : "memory");
+  }
+
   // Makes the current phase wait for `bytes` more from TMA.
   __device__ __forceinline__ void expect_tx(int bytes) {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(smem_address(this)),

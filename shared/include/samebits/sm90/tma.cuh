@@ -78,6 +78,22 @@ inline TmaDescriptor make_ragged_tma_descriptor(const TmaTensor& x, int box_rows
                                   box_rows);
 }
 
+// The same for a matrix at any offset from `data`, such as one head of one batch entry. Two
+// dimensions, in steps of 16 and of 2^34 bytes, reach any address. `floating_coord` places a box.
+inline TmaDescriptor make_floating_tma_descriptor(void* data, int columns, int64_t row_stride,
+                                                  int box_rows) {
+  return encode_tma_descriptor<4>(data, {cuuint64_t(columns), kMaxRaggedRows, 1 << 30, 1 << 30},
+                                  {cuuint64_t(row_stride) * 2, 16, cuuint64_t{1} << 34}, box_rows);
+}
+
+// For `tma_load_4d`: column 0 of a row of the matrix that starts `offset` elements on. Rows from
+// `end` on arrive as zeros.
+__device__ __forceinline__ int4 floating_coord(int64_t offset, int64_t row_stride, int row,
+                                               int end) {
+  const uint64_t bytes = 2 * (offset + (end - kMaxRaggedRows) * row_stride);
+  return {0, kMaxRaggedRows - end + row, int(bytes / 16 % (1 << 30)), int(bytes >> 34)};
+}
+
 // A box's first element. It may lie outside the tensor.
 struct TmaCoord {
   int column, row, batch;
@@ -162,6 +178,29 @@ __device__ __forceinline__ void tma_load_bulk(void* target, const void* source, 
           "r"(smem_address(target)),
       "l"(source), "r"(bytes), "r"(smem_address(&barrier))
       : "memory");
+}
+
+// Stores contiguous bytes, like `tma_store`. Addresses and size are multiples of 16.
+__device__ __forceinline__ void tma_store_bulk(void* target, const void* source, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(smem_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// The same, but adds to the target. The sum repeats only if a counter fixes the order of the adds.
+__device__ __forceinline__ void tma_add_bulk(float* target, const float* source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(smem_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until all of this thread's stores have reached their target.
+__device__ __forceinline__ void tma_store_wait_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 }  // namespace samebits::sm90
