@@ -1,3 +1,4 @@
+#include "backward.h"
 #include "forward.h"
 #include "samebits/launcher.h"
 
@@ -14,8 +15,13 @@ SAMEBITS_FIELDS(Pages, table, count, size);
 SAMEBITS_FIELDS(Plan, ctas, tile_heads, tile_tokens, segment_tiles, variant);
 SAMEBITS_FIELDS(Workspace, next_item, totals, slots, partials, splits, split_count);
 SAMEBITS_FIELDS(Forward, problem, dropped_keys, pages, result, lse, plan, workspace);
+SAMEBITS_FIELDS(BackwardWorkspace, delta, dq_sums, dkv_sums, work_ends, counters, dq_counters,
+                dkv_counters);
+SAMEBITS_FIELDS(Backward, problem, batches, upstream, result, lse, grad_q, grad_k, grad_v,
+                grad_sinks, workspace, chunk_steps, multiprocessors);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
   def_launcher(module, "forward", &forward, "call");
+  def_launcher(module, "backward", &backward, "call");
 }
