@@ -24,6 +24,7 @@ nav:
   - docs/integrations.md
   - Operators:
       - logprob: packages/logprob/README.md
+      - docs/sample.md
       - docs/linear-logprob.md
       - docs/shards.md
       - linattn: packages/linattn/README.md

@@ -100,6 +100,28 @@ def logprob_trial(draw: Draw) -> None:
     assert_same_bits(merged, [whole[f"output {at}"] for at in range(len(merged))], label="shards")
 
 
+def sample_trial(draw: Draw) -> None:
+    rows, width = draw.size(64), draw.size(200_000)
+    logits = draw.floats(draw.choice(FLOATS), rows, width, std=draw.choice((0.1, 3, 100)))
+    logits[:, draw.integers(width, draw.size(width)).clamp(min=1) % width] = -torch.inf
+    inputs = {"seeds": draw.integers(2**62, rows), "positions": draw.integers(2**20, rows)}
+    options = {
+        "temperature": (0.0, 0.7, 1.0, 1.5),
+        "top_k": (0, 1, 50, draw.size(width)),
+        "top_p": (1.0, 0.9, draw.random()),
+        "min_p": (0.0, 0.0, draw.random() ** 8),
+    }
+    for name in draw.sample(list(options), draw.randint(0, 4)):
+        choices = torch.tensor(options[name], device=draw.device)
+        inputs[name] = choices[draw.integers(len(choices), rows)]
+    whole = tensors_of(logprob.sample(draw.view(logits), **inputs, backend=draw.backend))
+    start = draw.randrange(rows)
+    for backend, part in (("reference", slice(None)), (draw.backend, slice(start, None))):
+        some = {name: x[part] for name, x in inputs.items()}
+        again = tensors_of(logprob.sample(logits[part], **some, backend=backend))
+        assert_same_bits(again, [x[part] for x in whole], label=f"{backend} on {part}")
+
+
 def linear_logprob_trial(draw: Draw) -> None:
     rows, width, depth = draw.size(600), draw.size(20_000), 8 * draw.size(64)
     hidden = draw.floats(torch.bfloat16, rows, depth)
@@ -209,6 +231,7 @@ TRIALS = {
     "linear-logprob": linear_logprob_trial,
     "logprob": logprob_trial,
     "matmul": matmul_trial,
+    "sample": sample_trial,
     "sigma-h3": sigma_h3_trial,
     "swiglu": swiglu_trial,
 }

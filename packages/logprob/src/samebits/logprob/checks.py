@@ -48,7 +48,7 @@ def checked_call(
         temperatures, temperature = _checked_temperatures(temperature, logits), 1.0
     if mask is not None:
         check_tensor("mask", mask, (torch.bool, *INTEGERS), logits.device)
-        mask = _per_row("mask", mask, logits).bool()
+        mask = per_row("mask", mask, logits).bool()
     return Score(
         logits,
         targets,
@@ -144,10 +144,10 @@ def _checked_temperatures(temperature: Tensor, logits: Tensor) -> Tensor:
     check_tensor("temperature", temperature, (*FLOATS, torch.float64), logits.device)
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature requires a gradient, and none is computed for it: detach it")
-    return _per_row("temperature", temperature, logits).float()
+    return per_row("temperature", temperature, logits).float()
 
 
-def _per_row(name: str, values: Tensor, logits: Tensor) -> Tensor:
+def per_row(name: str, values: Tensor, logits: Tensor) -> Tensor:
     rows = logits.shape[:-1]
     # Unlike broadcasting, the ranks must match: [B] beside [B, T] would silently mean [1, T].
     fits = values.ndim == 0 or (

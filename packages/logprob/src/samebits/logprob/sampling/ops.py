@@ -1,0 +1,96 @@
+"""The public function."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from samebits.core.fast_path import fast_path
+from samebits.core.op import Op, Step
+from samebits.core.outputs import check_out
+from samebits.logprob.checks import check_logits
+from samebits.logprob.contract import MAX_SCALE
+from samebits.logprob.sampling.calls import RESULT_DTYPES, Draw, Drawn, allocate_drawn
+from samebits.logprob.sampling.checks import (
+    check_values,
+    float_option,
+    integer_option,
+    integer_rows,
+)
+from samebits.logprob.sampling.contract import SAMPLE
+
+_SAMPLE = Op(SAMPLE, "sample", Step("draw", allocate_drawn, check_values))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One value a row, with no gradient. `tokens` is int64, and the rest are float32."""
+
+    tokens: Tensor
+    logprob: Tensor  # at the temperature, before any filter
+    filtered_logprob: Tensor  # under the distribution that the token was drawn from
+    cutoff: Tensor  # the filters removed exactly the logits below this
+
+
+@fast_path
+def sample(
+    logits: Tensor,
+    *,
+    seeds: Tensor,
+    positions: int | Tensor,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+    validate: bool = False,
+    backend: str | None = None,
+    out: Sample | None = None,
+) -> Sample:
+    """Draws a token for each row. It depends only on that row's logits, options, seed and position.
+
+    `logprob` has the bits of `selected_logprob(logits, tokens, temperature=temperature)`, and
+    `filtered_logprob` those of the same call once the logits below `cutoff` are set to `-inf`.
+    A row with a NaN or `+inf`, or with no finite logit, gets the token -1 and NaN for the rest.
+
+    Each option is a number, or a tensor with one value a row. The filters apply in the order below,
+    and keep every token that ties with one that they keep.
+
+    Args:
+        logits: `[..., V]` in float32, bfloat16 or float16.
+        seeds: integers, one a row. Give each sequence its own.
+        positions: where each token will stand in its sequence.
+        temperature: divides the logits. 0 takes the first largest logit, and scores it at
+            temperature 1 with no filter.
+        top_k: keeps the k largest logits. 0 or less keeps all.
+        top_p: of those, keeps the fewest that have this share of their probability. 1 keeps all.
+        min_p: keeps tokens with at least this share of the largest probability. 0 keeps all.
+        validate: on a GPU, wait and raise for a bad value in an option; else its row is NaN.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result.
+    """
+    check_logits(logits)
+    if hasattr(logits, "device_mesh"):
+        raise TypeError("logits must be a plain tensor, got a DTensor: sample needs whole rows")
+    call = Draw(
+        logits.detach() if logits.requires_grad else logits,
+        integer_rows("seeds", seeds, logits),
+        *integer_option("positions", positions, logits),
+        *float_option("temperature", temperature, logits, MAX_SCALE),
+        *integer_option("top_k", 0 if top_k is None else top_k, logits),
+        *float_option("top_p", 1.0 if top_p is None else top_p, logits, 1.0),
+        *float_option("min_p", 0.0 if min_p is None else min_p, logits, 1.0),
+        top_k is not None or top_p is not None or min_p is not None,
+        bool(validate),
+    )
+    return Sample(*_SAMPLE(call, backend, _checked_out(out, logits)))
+
+
+def _checked_out(out: Any, logits: Tensor) -> tuple[Tensor, ...]:
+    if out is None:
+        return ()
+    if not isinstance(out, Sample):
+        raise TypeError(f"out must be a Sample, got {type(out).__name__}")
+    given = tuple(getattr(out, name) for name in Drawn._fields)
+    for name, tensor, dtype in zip(Drawn._fields, given, RESULT_DTYPES, strict=True):
+        check_out(tensor, logits.shape[:-1], dtype, logits.device, f"out.{name}")
+    return given

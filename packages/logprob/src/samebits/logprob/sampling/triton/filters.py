@@ -1,0 +1,192 @@
+"""Top-k, top-p and min-p. Each is a cutoff, found without sorting.
+
+The groups' maxima are logits too, so a cutoff among them alone is a lower bound for the row's. Only
+the groups that reach the bound are read again, and a radix select over them is exact.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits.core.numerics.triton import INF, log
+from samebits.logprob.sampling.triton.row import (
+    GROUP,
+    WARP,
+    Row,
+    add_groups,
+    first_past,
+    load_maxima,
+    shares,
+    sum_groups,
+    token_weights,
+)
+
+BUCKET_BITS = tl.constexpr(9)
+BUCKETS = tl.constexpr(1 << BUCKET_BITS.value)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)  # the lowest finite float32
+
+
+@triton.jit
+def _key(z: tl.tensor, UNUSED: tl.constexpr) -> tl.tensor:
+    """Integers in the order of the logits, without their UNUSED low bits."""
+    magnitude = tl.abs(z).to(tl.int32, bitcast=True) >> UNUSED
+    return tl.where(z < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _value(key: tl.tensor, UNUSED: tl.constexpr) -> tl.tensor:
+    magnitude = (tl.abs(key) << UNUSED).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _bound(
+    row: Row, best: tl.tensor, target: tl.tensor, by_weight: tl.tensor, floor: tl.tensor
+) -> tl.tensor:
+    """A logit from which up `best`, some of the row's logits, reach the target; at least `floor`.
+
+    It bisects the bfloat16 values, with weights that are rounded down to fit an int32 sum.
+    """
+    weights, bottom = tl.full(best.shape, 1, tl.int32), floor
+    if by_weight:
+        weights = (token_weights(best, row.max_logit, row.scale) >> 22).to(tl.int32)
+        target = (target >> 22) + 1
+    else:
+        bottom = tl.min(tl.where(best > -INF, best, INF))
+    low, high, bound = _key(bottom, 16) - 1, _key(row.max_logit, 16), floor
+    while low < high:
+        middle = (low + high + 1) >> 1
+        total = tl.sum(tl.where(best >= _value(middle, 16), weights, 0))
+        if total >= target:
+            low, bound = middle, _value(middle, 16)
+            if not by_weight and total <= 2 * target:  # tight enough
+                high = low
+        else:
+            high = middle - 1
+    return tl.maximum(bound, floor)
+
+
+@triton.jit
+def _list_groups(row: Row, count: tl.tensor, bound: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
+    """Lists the groups that have a finite logit from `bound` up, and returns their number."""
+    first, size = shares(count, SHARES)
+    own, bound = tl.zeros(first.shape, tl.int32), tl.maximum(bound, _LOWEST)
+    for step in range(0, size, WARP):
+        own += (load_maxima(row.groups, first + step, first + step < count) >= bound).to(tl.int32)
+    own = tl.sum(own, axis=1)
+    place = tl.cumsum(own) - own
+    for step in range(0, size, WARP):
+        kept = load_maxima(row.groups, first + step, first + step < count) >= bound
+        rank = tl.cumsum(kept.to(tl.int32), axis=1) - 1
+        tl.store(row.ids + place[:, None] + rank, first + step, mask=kept)
+        place += tl.sum(kept.to(tl.int32), axis=1)
+    tl.debug_barrier()
+    return tl.sum(own)
+
+
+@triton.jit
+def _select(
+    row: Row,
+    count: tl.tensor,
+    histogram: tl.tensor,
+    target: tl.tensor,
+    by_weight: tl.tensor,
+    floor: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The largest logit from which up the target is reached, or `floor` if that is larger.
+
+    Each pass narrows the range of keys to one of its buckets, and leaves the histogram zeroed.
+    """
+    UNUSED: tl.constexpr = 23 - row.logits.dtype.element_ty.fp_mantissa_width
+    top = _key(row.max_logit, UNUSED).to(tl.int64)
+    span = top - _key(tl.maximum(floor, _LOWEST), UNUSED)
+    reached, narrowing, point = True, True, target - 1
+    while reached & narrowing:
+        length = (span.to(tl.float64).to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1022
+        shift = tl.maximum(length - BUCKET_BITS, 0).to(tl.uint32)
+        for first in range(0, count, TILE):
+            element = tl.arange(0, TILE * GROUP)
+            at = first + element // GROUP
+            ids = tl.load(row.ids + at, mask=at < count, other=tl.cdiv(row.width, GROUP))
+            # Single loads have the atomics' layout, and vectors would have to be exchanged.
+            column = tl.max_contiguous(ids * GROUP + element % GROUP, 1)
+            z = tl.load(row.logits + column, mask=column < row.width, other=-INF).to(tl.float32)
+            depth = (top.to(tl.int32) - _key(z, UNUSED)).to(tl.uint32, bitcast=True)
+            weights = tl.where(by_weight, token_weights(z, row.max_logit, row.scale), 1)
+            inside = depth <= span.to(tl.uint32)
+            tl.atomic_add(histogram + (depth >> shift), weights, mask=inside, sem="relaxed")
+        tl.debug_barrier()
+        sums = tl.atomic_xchg(histogram + tl.arange(0, BUCKETS), 0, sem="relaxed")
+        bucket, point = first_past(sums, point)
+        tl.debug_barrier()
+        skipped = bucket.to(tl.int64) << shift
+        top, span = top - skipped, tl.minimum(span - skipped, ((1 << shift) - 1).to(tl.int64))
+        reached, narrowing = bucket < BUCKETS, shift > 0
+    return tl.where(reached, tl.maximum(_value(top.to(tl.int32), UNUSED), floor), floor)
+
+
+@triton.jit
+def _mask_groups(row: Row, count: tl.tensor, cutoff: tl.tensor, TILE: tl.constexpr) -> None:
+    """Sums the listed groups again, without their logits below `cutoff`."""
+    for first in range(0, count, TILE):
+        at = first + tl.arange(0, TILE)
+        ids = tl.load(row.ids + at, mask=at < count, other=0)
+        _, sums = sum_groups(row.logits, row.width, ids, at < count, row.scale, cutoff)
+        tl.store(row.groups + 2 * ids + 1, sums, mask=at < count)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _logit_at(ratio: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """The logit that has `ratio` times the largest probability."""
+    return (max_logit.to(tl.float64) + temperature.to(tl.float64) * log(ratio)).to(tl.float32)
+
+
+@triton.jit
+def _top_p_target(top_p: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64), 1)
+
+
+@triton.jit
+def filter_row(
+    row: Row,
+    settings: tl.tuple,
+    best: tl.tensor,
+    weights: tl.tensor,
+    bins: tl.tensor,
+    histogram: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Returns (the cutoff, the listed groups' count, and `add_groups` of what is kept)."""
+    temperature, top_k, top_p, min_p = settings
+    SHARES: tl.constexpr = weights.shape[0]
+    tl.store(histogram + tl.arange(0, BUCKETS), 0)
+    least = _logit_at(min_p, row.max_logit, temperature)
+    by_weight, target, floor = top_k == 0, top_k, -INF
+    if by_weight:
+        floor = least
+        if top_p < 1:
+            total = tl.sum(weights)
+            target = _top_p_target(top_p, total)
+            # Tokens too light to make up the excess even if all were like them lie below the
+            # cutoff. The margins cover the rounding between the groups' weights and the tokens'.
+            excess = tl.maximum(total - target - (total >> 14) - row.width, 0).to(tl.float64)
+            ratio = tl.minimum(excess * 2.0**-40 / row.width.to(tl.float64), 1.0)
+            floor = tl.maximum(floor, _logit_at(ratio, row.max_logit, temperature))
+    if target > 0:
+        floor = _bound(row, best, target, by_weight, floor)
+    count = _list_groups(row, tl.cdiv(row.width, GROUP), floor, SHARES)
+
+    # One loop for top-k and top-p, so that the code is there once.
+    stages = 1 + ((top_k > 0) & (top_p < 1)).to(tl.int32)
+    for stage in range(stages):
+        if stage > 0:
+            by_weight, target = True, _top_p_target(top_p, tl.sum(weights))
+            floor = tl.maximum(floor, least)
+        if target > 0:
+            floor = _select(row, count, histogram, target, by_weight, floor, TILE)
+        if stage == stages - 1:
+            floor = tl.maximum(floor, least)
+        _mask_groups(row, count, floor, TILE)
+        weights, bins = add_groups(row, count, True, False, SHARES)
+    return tl.where(floor == 0, 0.0, floor), count, weights, bins
