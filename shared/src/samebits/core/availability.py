@@ -99,9 +99,11 @@ def _missing_triton(device: torch.device) -> str | None:
 def _missing_extension(package: str, device: torch.device) -> str | None:
     if reason := why_no_extension(package):
         return reason
-    parent = package.rpartition(".")[0]  # an operator in a subpackage also uses these kernels
-    if "." in parent and (reason := _missing_extension(parent, device)):
+    extension, parent = importlib.import_module(f"{package}._C"), package.rpartition(".")[0]
+    # An operator in a subpackage also uses its parent's kernels, unless its extension says not.
+    uses_parent = "." in parent and not getattr(extension, "standalone", False)
+    if uses_parent and (reason := _missing_extension(parent, device)):
         return reason
     with torch.cuda.device(device):
-        error = importlib.import_module(f"{package}._C").probe(device.index)
+        error = extension.probe(device.index)
     return f"this build can't serve the driver or GPU ({error})" if error else None
