@@ -29,6 +29,7 @@ nav:
       - docs/shards.md
       - linattn: packages/linattn/README.md
       - matmul: packages/matmul/README.md
+      - attention: packages/attention/README.md
       - norm: packages/norm/README.md
       - swiglu: packages/swiglu/README.md
       - adaln: packages/adaln/README.md

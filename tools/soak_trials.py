@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import adaln, linattn, logprob, matmul, sigma_h3, swiglu
+from samebits import adaln, attention, linattn, logprob, matmul, sigma_h3, swiglu
+from samebits.attention import samples as paging
 from samebits.core.arguments import FLOATS
 from samebits.core.suite import Inputs, tensors_of
 from samebits.core.testing import assert_same_bits
@@ -225,12 +226,75 @@ def linattn_trial(draw: Draw) -> None:
         assert_same_bits(served, torch.cat([trained[span] for span in spans]), label="cache")
 
 
+def attention_trial(draw: Draw) -> None:
+    count, length, kv_heads = draw.randint(1, 3), draw.size(2500), draw.randint(1, 3)
+    size, dtype, heads = 128, torch.bfloat16, kv_heads * draw.choice((1, 4))
+    options: Inputs = draw.choice(({}, {"window": draw.size(1000)}))
+    if draw.backend == "cuda":
+        size, dtype = draw.choice((64, 128, 256)), draw.choice(HALVES)
+        heads = kv_heads * draw.size(12)
+        options = draw.choice((options, options, {"causal": False}))
+        options |= draw.choice(({}, {"softcap": 5.0}, {"sinks": draw.floats(dtype, heads)}))
+    q = draw.floats(dtype, count, length, heads, size)
+    k, v = draw.floats(dtype, 2, count, length, kv_heads, size)
+    spans = [sorted(draw.sample(range(length + 1), 2)) for _ in range(count)]
+    ranges = torch.tensor(spans, dtype=torch.int32, device=draw.device)
+    batched = {"q": q, "k": k, "v": v, "key_range": ranges, "query_range": ranges}
+    padded = _assert_invariant(draw, attention.attention, batched, options, portable=False)
+
+    def real(x: Tensor) -> list[Tensor]:
+        return [row[start:end] for row, (start, end) in zip(x, spans, strict=True)]
+
+    inputs = {name: torch.cat(real(batched[name])) for name in "qkv"}
+    inputs["cu_seqlens"] = paging.offsets([end - start for start, end in spans]).to(draw.device)
+    packed = _with_gradients(attention.attention, inputs | options, draw.backend)
+    for name in ("output 0", *"qkv"):
+        assert_same_bits(packed[name], torch.cat(real(padded[name])), label=f"packed {name}")
+
+    # Each sequence brings a chunk or a decode step from somewhere, if that can't see what follows.
+    ends = [draw.randint(1, len(x)) if options.get("causal", True) else len(x) for x in real(q)]
+    chunks = [slice(end - draw.choice((1, min(draw.size(end), end))), end) for end in ends]
+    keys, values = ([x[:end] for x, end in zip(real(y), ends, strict=True)] for y in (k, v))
+    step = paging.in_pages(keys, values, 16 * draw.choice((1, 1, 3, 16)), seed=draw.randrange(99))
+    step["cu_seqlens"] = paging.offsets([x.stop - x.start for x in chunks]).to(draw.device)
+    step["q"], trained = (
+        torch.cat([x[chunk] for x, chunk in zip(real(y), chunks, strict=True)])
+        for y in (q, padded["output 0"])
+    )
+    served = attention.paged_attention(**step, **options, backend=draw.backend)
+    assert_same_bits(served, trained, label="paged")
+
+
+def rope_trial(draw: Draw) -> None:
+    count, length, heads = draw.randint(1, 3), draw.size(300), draw.size(40)
+    size, pairs, dtype, table_dtype = 128, 32, torch.bfloat16, torch.float32
+    if draw.backend == "cuda":
+        size, dtype, table_dtype = 2 * draw.size(150), draw.choice(FLOATS), draw.choice(FLOATS)
+        pairs = min(draw.size(size), size // 2)
+    x, v = draw.floats(dtype, 2, count, length, heads, size)
+    cos, sin = map(draw.view, draw.floats(table_dtype, 2, length, pairs))
+    turn = partial(attention.rope, cos=cos, sin=sin, interleaved=draw.random() < 0.5)
+    k = _assert_invariant(draw, turn, {"x": x})["output 0"]
+
+    pages = count * length // 16 + 2
+    pools = draw.floats(dtype, 2, pages, 16, heads, size)
+    slots = draw.floats(torch.float32, 16 * pages).argsort()[: count * length].view(count, -1) - 1
+    written = [draw.view(pool.clone()) for pool in pools]
+    attention.write_kv(
+        draw.view(k), draw.view(v), written[0], written[1], slots, backend=draw.backend
+    )
+    pools.flatten(1, 2)[:, slots[slots >= 0]] = torch.stack([k, v])[:, slots >= 0]
+    assert_same_bits(written, list(pools), label="write_kv")
+
+
 TRIALS = {
     "adaln": adaln_trial,
+    "attention": attention_trial,
     "linattn": linattn_trial,
     "linear-logprob": linear_logprob_trial,
     "logprob": logprob_trial,
     "matmul": matmul_trial,
+    "rope": rope_trial,
     "sample": sample_trial,
     "sigma-h3": sigma_h3_trial,
     "swiglu": swiglu_trial,
