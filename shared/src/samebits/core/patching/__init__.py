@@ -15,8 +15,11 @@ from samebits.core.patching.handle import install as install
 from samebits.core.patching.handle import own_forward as own_forward
 from samebits.core.patching.probe import computes as computes
 from samebits.core.patching.replacements import Method
+from samebits.core.patching.replacements import patched_methods as patched_methods
+from samebits.core.patching.replacements import runs_own_code as runs_own_code
 from samebits.core.patching.sites import PatchError
 from samebits.core.patching.sites import Site as Site
+from samebits.core.patching.sites import Wrapper as Wrapper
 from samebits.core.patching.sites import function_site as function_site
 from samebits.core.patching.sites import modules_of as modules_of
 from samebits.core.patching.source import digest as digest

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 # Where PyTorch's wrappers keep the module that they pass a call on to.
 _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+_HARMLESS_HOOKS = ("torch.distributed.fsdp", "samebits.")
 
 
 def call_through(
@@ -71,14 +72,14 @@ def unwrapped(child: nn.Module) -> list[nn.Module]:
 
 
 def has_user_hooks(child: nn.Module) -> bool:
-    """Whether a hook other than FSDP's may read or change the child's input or output.
+    """Whether a hook other than FSDP's and ours may read or change the child's input or output.
 
     If so, a function that computes more than the child does can't stand for it: call the child.
     """
     for module in _layers(child):
         for hooks in _hooks(module):
             for hook in hooks.values():
-                if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+                if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS):
                     return True
     return False
 

@@ -6,8 +6,8 @@ from threading import RLock
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
-from samebits.core.patching.replacements import Function, Method, Replacement
-from samebits.core.patching.sites import PatchError, Site, record_name
+from samebits.core.patching.replacements import Function, Method, Replacement, already_replaced
+from samebits.core.patching.sites import PatchError, Site, Wrapper, record_name
 
 _LOCK = RLock()
 
@@ -25,7 +25,11 @@ class _Hold(NamedTuple):
 
     @property
     def replaces(self) -> bool:
-        return self.site.function is not own_forward
+        return self.site.function is not own_forward and not self.is_wrapper
+
+    @property
+    def is_wrapper(self) -> bool:
+        return isinstance(self.site.function, Wrapper)
 
     def acquire(self) -> None:
         each = self.replacement
@@ -34,6 +38,11 @@ class _Hold(NamedTuple):
             each.function, each.options = self.site.function, dict(self.site.options)
             each.holders += 1
             each.active = True
+        elif isinstance(self.site.function, Wrapper):
+            each.wrappers += 1
+            if each.wrapper is None:
+                each.wrapper = self.site.function
+                each.wrapper.attach()
         else:
             each.openers += 1
 
@@ -41,6 +50,8 @@ class _Hold(NamedTuple):
         each = self.replacement
         if self.replaces:
             each.holders = max(each.holders - 1, 0)  # a copied handle was never counted
+        elif self.is_wrapper:
+            each.wrappers = max(each.wrappers - 1, 0)
         else:
             each.openers = max(each.openers - 1, 0)
         if not (keep_copies and each.copied):
@@ -119,19 +130,22 @@ def install(sites: Iterable[Site], *, wanted: str) -> Patch:
                 found[key] = _replacement(site)
             hold = _Hold(found[key], site)
             if hold.replaces:
+                if not site.wraps and getattr(found[key], "inner", None) is not None:
+                    raise already_replaced(site)
                 _check_same(site, found[key] if found[key].active else claims.setdefault(key, site))
             holds.append(hold)
         return Patch(_by_name(holds))
 
 
-def compose(*patches: Callable[[], Patch]) -> Patch:
+def compose(*patches: Callable[[], Patch], kind: type[Patch] = Patch) -> Patch:
     """Calls each function, and returns one handle for all their patches.
 
     If one raises, the earlier ones are undone: `compose(partial(a, model), partial(b, model))`.
+    The handle has the class `kind`.
     """
     with ExitStack() as parts:
         handles = [parts.enter_context(patch()) for patch in patches]
-        return Patch(_by_name(hold for handle in handles for hold in handle._holds.values()))
+        return kind(_by_name(hold for handle in handles for hold in handle._holds.values()))
 
 
 def _replacement(site: Site) -> Replacement:
@@ -150,7 +164,7 @@ def _check_same(site: Site, earlier: Site | Replacement) -> None:
 
 def _by_name(holds: Iterable[_Hold]) -> dict[str, _Hold]:
     """Drops repeats, and numbers the namesakes that patches of two parts of a model have."""
-    distinct = {(id(hold.replacement), hold.replaces): hold for hold in holds}
+    distinct = {(id(hold.replacement), hold.replaces, hold.is_wrapper): hold for hold in holds}
     named: dict[str, _Hold] = {}
     for hold in sorted(distinct.values(), key=lambda hold: not hold.replaces):
         name, number = hold.site.name, 1

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from samebits.core.patching.sites import PatchError, Site, record_name
+from samebits.core.patching.sites import PatchError, Site, Wrapper, record_name
 from samebits.core.patching.wrappers import may_call
 
 # The keyword by which `call_through` hands a function to a module's forward.
@@ -28,6 +28,9 @@ class Replacement(ABC):
     It stays in place while any handle holds it. It runs its function only while it is `active`.
     """
 
+    wrapper: Wrapper | None = None
+    wrappers = 0  # handles that want the wrapper
+
     def __init__(self, site: Site) -> None:
         self.owner, self.attribute = site.owner, site.attribute
         self.function, self.options = site.function, dict(site.options)
@@ -40,7 +43,8 @@ class Replacement(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A model's copy is patched as the model was, but the model's handles don't hold it."""
-        vars(self).update({"displaced": None} | state, holders=0, openers=0, copied=True)
+        vars(self).update({"displaced": None} | state, copied=True)
+        self.holders = self.openers = self.wrappers = 0
         self._take_names()
 
     def _take_names(self) -> None:
@@ -62,8 +66,12 @@ class Replacement(ABC):
 
     def detach_if_unheld(self) -> None:
         self.active = self.active and self.holders > 0
+        if self.wrapper is not None and not self.wrappers:
+            wrapper, self.wrapper = self.wrapper, None
+            wrapper.detach()
         record = record_name(self.attribute)
-        if not (self.holders or self.openers) and vars(self.owner).get(record) is self:
+        is_held = self.holders or self.openers or self.wrappers
+        if not is_held and vars(self.owner).get(record) is self:
             delattr(self.owner, record)
             self.remove()
 
@@ -90,15 +98,17 @@ class Method(Replacement):
         if runs_own_code(self.owner, self.attribute):
             return
         if not site.wraps:
-            raise PatchError(
-                f"{site.name} is already wrapped or replaced by other code, which a patch would "
-                "bypass: patch first, and add hooks, offloading or caching afterwards"
-            )
+            raise already_replaced(site)
         self.inner = vars(self.owner)[_slot(self.owner, self.attribute)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if FUNCTION_KEYWORD in kwargs:
             return kwargs.pop(FUNCTION_KEYWORD)(self.owner, *args, **kwargs)
+        if self.wrapper is not None:
+            return self.wrapper(self._run, self.owner, *args, **kwargs)
+        return self._run(*args, **kwargs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.active:
             if self.inner is not None:
                 return self.inner(*args, **kwargs)
@@ -111,6 +121,9 @@ class Method(Replacement):
     @property
     def __wrapped__(self) -> Any:
         return MethodType(getattr(type(self.owner), self.attribute), self.owner)
+
+    def reachable(self) -> bool:
+        return self.attribute in vars(self.owner) and super().reachable()  # the search is slow
 
     def attach(self) -> None:
         super().attach()
@@ -146,6 +159,19 @@ class Method(Replacement):
             or (isinstance(present, MethodType) and _is_kernelizing())
         ):
             self.place()
+
+
+def patched_methods(owner: object) -> dict[str, Method]:
+    """The owner's replacements that its calls reach, by the methods' names."""
+    methods = {x.attribute: x for x in vars(owner).values() if isinstance(x, Method)}
+    return {name: x for name, x in methods.items() if x.owner is owner and x.reachable()}
+
+
+def already_replaced(site: Site) -> PatchError:
+    return PatchError(
+        f"{site.name} is already wrapped or replaced by other code, which a patch would "
+        "bypass: patch first, and add hooks, offloading or caching afterwards"
+    )
 
 
 def runs_own_code(owner: object, attribute: str) -> bool:

@@ -29,6 +29,22 @@ class Site(NamedTuple):
     wraps: bool = False
 
 
+class Wrapper:
+    """As a site's function, it goes around the method, and around any other patch of it.
+
+    A method has one wrapper, which later patches share. A model's copy gets a copy of it.
+    """
+
+    def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run(*args, **kwargs)
+
+    def attach(self) -> None:
+        """Runs when the first handle takes it."""
+
+    def detach(self) -> None:
+        """Runs when the last handle is undone."""
+
+
 def record_name(attribute: str) -> str:
     """Where an owner notes its replacement, which a later hook may hide."""
     return f"_samebits_{attribute}"
