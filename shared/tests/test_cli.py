@@ -132,3 +132,17 @@ def test_the_verdict_names_a_gpu_that_torch_cannot_use(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert main(["check", "toy"]) == 0
     assert "PASSED: only the CPU was checked" in capsys.readouterr().out
+
+
+def test_a_package_adds_a_command(tmp_path, monkeypatch):
+    (tmp_path / "exit_command.py").write_text(
+        '"""Exit."""\n'
+        "def add_arguments(parser): parser.add_argument('status', type=int)\n"
+        "def run(arguments): return arguments.status + arguments.json\n"
+    )
+    info = tmp_path / "exit_command-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: exit-command\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[samebits.commands]\nexit = exit_command\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["exit", "6", "--json"]) == 7
