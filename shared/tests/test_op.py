@@ -134,3 +134,14 @@ def test_a_tensor_may_be_saved_only_for_another_inputs_gradient(toy):
         op(call).y.sum().backward()
     assert seen[0] is None
     assert torch.equal(seen[1], X)
+
+
+def test_a_function_mode_does_not_reach_a_reference(toy):
+    class Shifting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result.add_(1) if func.__name__ == "mul" else result
+
+    with Shifting():
+        assert (X * X).tolist() == [2, 5, 10]
+        assert toy.square(X).tolist() == [1, 4, 9]

@@ -249,7 +249,8 @@ def _fill_by_reference(
     fill: Callable[..., None], call: Any, out: Any, device: torch.device, mutates: tuple[str, ...]
 ) -> None:
     if device.type in REFERENCE_DEVICES:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        no_modes = torch._C.DisableTorchFunction()  # a caller's could change the arithmetic
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), no_modes:
             fill(call, out)
         return
     # Other accelerators may lack float64 or correct rounding, so their host does the arithmetic.
