@@ -28,8 +28,10 @@ nav:
       - docs/linear-logprob.md
       - docs/shards.md
       - linattn: packages/linattn/README.md
+      - docs/causal-conv1d.md
       - matmul: packages/matmul/README.md
       - attention: packages/attention/README.md
+      - moe: packages/moe/README.md
       - norm: packages/norm/README.md
       - swiglu: packages/swiglu/README.md
       - adaln: packages/adaln/README.md

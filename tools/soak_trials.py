@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import adaln, attention, linattn, logprob, matmul, sigma_h3, swiglu
+from samebits import adaln, attention, linattn, logprob, matmul, moe, sigma_h3, swiglu
 from samebits.attention import samples as paging
 from samebits.core.arguments import FLOATS
 from samebits.core.suite import Inputs, tensors_of
@@ -287,13 +287,67 @@ def rope_trial(draw: Draw) -> None:
     assert_same_bits(written, list(pools), label="write_kv")
 
 
+def causal_conv1d_trial(draw: Draw) -> None:
+    dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
+    count, length, channels = draw.randint(1, 4), draw.size(700), draw.size(3000)
+    x, width = draw.floats(dtype, count, length, channels), draw.randint(2, 4)
+    shared = {"weight": draw.floats(dtype, channels, width), "bias": draw.floats(dtype, channels)}
+    function = partial(linattn.causal_conv1d, activation=draw.choice(("silu", None)))
+    trained = _assert_invariant(draw, function, {"x": x}, shared)["output 0"]
+
+    state = draw.view(draw.floats(dtype, count, width - draw.randint(0, 1), channels)).mT
+    plans, on_device = [draw.cuts(length) for _ in x], partial(torch.tensor, device=draw.device)
+    for step in range(max(map(len, plans))):
+        slots = [slot for slot in draw.sample(range(count), count) if step < len(plans[slot])]
+        spans = [(slot, slice(*plans[slot][step])) for slot in slots]
+        served = function(
+            torch.cat([x[span] for span in spans]),
+            **shared,
+            cu_seqlens=on_device([0, *accumulate(span.stop - span.start for _, span in spans)]),
+            state=state,
+            slots=on_device(slots),
+            has_initial_state=on_device([step > 0] * len(slots)),
+            backend=draw.backend,
+        )
+        assert_same_bits(served, torch.cat([trained[span] for span in spans]), label="state")
+
+
+def moe_trial(draw: Draw) -> None:
+    dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
+    tokens, groups = draw.size(1500), draw.choice((1, 1, 3, 8))
+    size = max(2, draw.size(128 // groups if draw.backend == "triton" else 1024 // groups) // 2)
+    count, top_groups = groups * size, draw.randint(1, groups)
+    options: Inputs = {"k": min(draw.size(16), top_groups * size), "scale": draw.uniform(1, 3)}
+    options |= {"scoring": draw.choice(("softmax", "sigmoid")), "normalize": draw.random() < 0.5}
+    options |= {"groups": groups, "top_groups": top_groups}
+    if draw.random() < 0.5:
+        options["bias"] = draw.floats(torch.float32, count, std=0.1)
+    logits = draw.floats(dtype, tokens, count, std=draw.choice((0.01, 1, 50)))
+    weights, experts, *_ = _assert_invariant(draw, moe.route, {"logits": logits}, options).values()
+    replayed = moe.route(logits, **options, experts=experts, backend=draw.backend)
+    assert_same_bits(replayed.weights, weights, label="replay")
+
+    local = draw.randint(1, count)  # the others are another rank's
+
+    def there_and_back(x: Tensor, experts: Tensor, weights: Tensor, backend: str) -> Tensor:
+        dispatched = moe.dispatch(x, experts, local, backend=backend)
+        expected = moe.dispatch(x.detach(), experts, local, backend="reference")
+        assert_same_bits(dispatched, expected, label="dispatch")
+        return moe.combine(dispatched.rows, weights, dispatched.order, backend=backend)
+
+    x = draw.floats(dtype, tokens, draw.size(3000))
+    _assert_invariant(draw, there_and_back, {"x": x, "experts": experts, "weights": weights})
+
+
 TRIALS = {
     "adaln": adaln_trial,
     "attention": attention_trial,
+    "causal-conv1d": causal_conv1d_trial,
     "linattn": linattn_trial,
     "linear-logprob": linear_logprob_trial,
     "logprob": logprob_trial,
     "matmul": matmul_trial,
+    "moe": moe_trial,
     "rope": rope_trial,
     "sample": sample_trial,
     "sigma-h3": sigma_h3_trial,

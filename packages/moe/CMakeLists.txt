@@ -1,0 +1,3 @@
+cmake_minimum_required(VERSION 3.25)
+project(moe LANGUAGES NONE)
+include(include/extension.cmake)
