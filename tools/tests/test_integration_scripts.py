@@ -31,7 +31,10 @@ def test_the_drift_example_on_a_real_model():
 @pytest.mark.parametrize(
     ("what", "lines"),
     [
-        ("speed", ["adaln on reference", "linattn on reference, swiglu on reference"]),
+        (
+            "speed",
+            ["adaln on reference", "causal-conv1d on reference, linattn on reference, swiglu"],
+        ),
         ("drift", ["patched: none of these 0.00% of 2 log", "none of these 0.00% of outputs"]),
     ],
 )

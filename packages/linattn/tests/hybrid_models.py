@@ -47,9 +47,9 @@ def since(*version):
     return lambda test: test if version <= VERSION else None
 
 
-def tiny(family="qwen3_5_text", device="cpu", **options):
+def tiny(family="qwen3_5_text", device="cpu", changes=None, **options):
     torch.manual_seed(0)
-    sizes, on_gpu = SIZES | FAMILIES[family], torch.device(device).type == "cuda"
+    sizes, on_gpu = SIZES | FAMILIES[family] | (changes or {}), torch.device(device).type == "cuda"
     if on_gpu:  # real models' heads and dtype, for the kernels that they get
         sizes |= {name: 128 for name in sizes if name.startswith("linear") and "dim" in name}
     config = AutoConfig.for_model(family, **sizes)

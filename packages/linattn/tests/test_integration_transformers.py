@@ -1,5 +1,7 @@
 import copy
+import pickle
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from samebits.core import trace
 from samebits.core.patching import PatchError
 from samebits.core.testing import assert_same_bits, in_float64
+from samebits.core.testing.float64 import KINDS
 from samebits.core.testing.patches import (
     assert_agree,
     assert_patch_keeps_the_model,
@@ -41,7 +44,7 @@ def test_outputs_and_gradients(family, use_cache):
         return logits(model, tokens, attention_mask=mask, use_cache=use_cache) * mask[..., None]
 
     ops = assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4)
-    assert ops == {"kda" if family == "kimi_linear" else "gdn"}
+    assert ops == {"causal_conv1d", "kda" if family == "kimi_linear" else "gdn"}
 
 
 @each_family
@@ -56,7 +59,7 @@ def test_a_layer_returns_the_training_bits_at_every_decoded_token(device, family
 
     def both_passes():
         tokens, mask = tokens_and_mask(60, device)
-        with in_float64():  # the projections, the convolution and the norm aren't ours
+        with in_float64(*KINDS.keys() - {"convolution"}):  # the projections and norm aren't ours
             seen.clear()
             model.generate(tokens, attention_mask=mask, max_new_tokens=14, do_sample=True)
             inputs, outputs = (torch.cat([call[at] for call in seen], 1) for at in (0, -1))
@@ -251,12 +254,39 @@ def test_kimis_gate_is_known_by_what_it_computes():
 
     gate.__class__ = Rewritten
     run = partial(logits, model, tokens_and_mask(6)[0])
-    assert assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4) == {"kda"}
+    assert "kda" in assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4)
     with gate.register_forward_hook(lambda *call: 30 * call[-1]):  # then the gate itself is called
         assert_patch_keeps_the_model(model, run, partial(patch, model), 2e-4)
     gate.floor = -20.0
     with pytest.raises(PatchError, match="forget_gate has an unknown layout"):
         patch(model)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_model_that_an_earlier_release_patched_and_pickled(release):
+    """The file has what the patch added to each module, and refers to modules by their paths."""
+    model, fresh, (tokens, mask) = tiny(), tiny(), tokens_and_mask(12)
+    with (Path(__file__).parent / f"data/patched-by-{release}.pickle").open("rb") as file:
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": model.get_submodule})
+        for path, added in unpickler(file).load().items():
+            vars(model.get_submodule(path)).update(added)
+    patch(fresh)
+    with trace() as records:
+        got = logits(model, tokens, attention_mask=mask)
+    assert [record.op for record in records] == ["causal_conv1d", "gdn"]
+    assert_same_bits(got, logits(fresh, tokens, attention_mask=mask))
+
+
+def test_float32_masters_under_autocast_convolve_as_their_copy():
+    model, (tokens, _) = tiny(), tokens_and_mask(12)
+    patch(model)
+    layers, seen = [linear_layer(x) for x in (model, copy.deepcopy(model).bfloat16())], []
+    x = model.model.embed_tokens(tokens).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        for layer in layers:
+            layer.conv1d.register_forward_hook(lambda *call: seen.append(call[-1]))
+            layer(x)
+    assert_same_bits(*seen)
 
 
 def test_refusals_change_nothing():

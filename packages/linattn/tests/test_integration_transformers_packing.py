@@ -93,7 +93,7 @@ def test_a_packed_sample_has_the_bits_of_that_sample_alone(device, family):
     positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
     linear_layer(model).register_forward_hook(lambda *call: seen.append(call[-1]))
     patch(model)
-    with in_float64():  # the projections, the convolution and the norm aren't ours
+    with in_float64():  # the projections and the norm aren't ours
         logits(model, tokens)
         logits(model, tokens, position_ids=positions)
         alone(model, tokens, lengths)
@@ -126,9 +126,28 @@ def test_an_overflow_stays_in_its_sample(patched):
     assert_same_bits(layer(x, cu_seqlens=OFFSETS)[:, 5:], expected[:, 5:])
 
 
-def test_causal_conv1d_is_given_what_it_takes(patched, monkeypatch):
-    """It needs a GPU. This stands in for it, with the layout that one sample alone has."""
-    model, expected = patched
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [
+        ({"linear_conv_kernel_dim": 2}, torch.float32),
+        ({"linear_conv_kernel_dim": 5}, torch.float32),
+        ({"hidden_act": "gelu"}, torch.float32),
+        ({}, torch.float64),
+    ],
+    ids=str,
+)
+def test_other_convolutions(changes, dtype):
+    model = tiny(changes=changes).to(dtype)
+    expected = alone(model)
+    patch(model)
+    assert_close(logits(model, TOKENS, seq_idx=SEQ_IDX), expected)
+
+
+def test_a_wider_convolution_gives_causal_conv1d_what_it_takes(monkeypatch):
+    """That library needs a GPU. This stands in for it, with the layout of one sample alone."""
+    model = tiny(changes={"linear_conv_kernel_dim": 5})
+    expected = alone(model)
+    patch(model)
     calls = []
 
     def causal_conv1d_fn(x, weight, bias, *, activation):
@@ -138,7 +157,7 @@ def test_causal_conv1d_is_given_what_it_takes(patched, monkeypatch):
         return torch.nn.functional.silu((windows * weight[:, None]).sum(-1))
 
     monkeypatch.setattr(sys.modules[type(model).__module__], "causal_conv1d_fn", causal_conv1d_fn)
-    assert_close(logits(model, TOKENS, seq_idx=SEQ_IDX), expected["output"])
+    assert_close(logits(model, TOKENS, seq_idx=SEQ_IDX), expected)
     logits(model, TOKENS, use_cache=False)
     assert calls == [(1, "silu")] * 2
 

@@ -83,7 +83,8 @@ def test_a_real_grpo_step_on_packed_samples(tmp_path):
     with patches, trace() as records:
         assert_agree(grpo_step(tmp_path, model, packs=True), expected, 1e-3)
     backward = [record.op for record in records if record.direction == "backward"]
-    assert backward == ["linear_logprob", "swiglu", "swiglu", "gdn"]  # one call for four samples
+    # One call for four samples.
+    assert backward == ["linear_logprob", "swiglu", "swiglu", "gdn", "causal_conv1d"]
     assert "cached_gdn" in {record.op for record in records}  # the rollout
 
 

@@ -21,7 +21,7 @@ from samebits.core.patching import (
     modules_of,
     unwrapped,
 )
-from samebits.linattn.integrations._convolution import convolve, convolve_packed
+from samebits.linattn.integrations._convolution import convolve
 from samebits.linattn.integrations._forget_gate import forget_gate_terms, is_softplus_gate
 from samebits.linattn.integrations._packing import find_packing
 from samebits.linattn.integrations._parents import KEYWORD, MaskAndPacking, parent_sites
@@ -31,7 +31,7 @@ __all__ = ["patch"]
 
 
 def patch(model: nn.Module) -> Patch:
-    """Replaces the gates and the rule in Qwen3-Next, Qwen3.5, Kimi Linear or OLMo hybrid.
+    """Replaces the convolution, gates and rule in Qwen3-Next, Qwen3.5, Kimi Linear or OLMo hybrid.
 
     `generate` then keeps each layer's states in a `StateCache`, and samples that are packed in a
     row are kept apart.
@@ -93,13 +93,9 @@ def _attend(
     history = None if call.cache is None else state_cache_layer(call.cache, layer.layer_idx)
     if history is not None:
         history.begin_call(packed=call.offsets is not None)
-
-    if call.offsets is not None:
-        qkv = convolve_packed(layer, call.source, qkv, call.offsets)
-    else:
-        if history is not None:
+        if call.offsets is None:
             qkv = history.after_history(qkv, layer.conv_kernel_size)
-        qkv = convolve(layer, call.source, qkv)[:, -length:].contiguous()
+    qkv = convolve(layer, call.source, qkv, call.offsets)[:, -length:].contiguous()
 
     value_width = gates[1].shape[-1] * value_dim
     key_width = (qkv.shape[-1] - value_width) // 2
