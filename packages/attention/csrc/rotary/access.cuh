@@ -7,12 +7,37 @@
 
 namespace samebits::rotary {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
-// N elements that one instruction moves.
+// N elements that one instruction moves. They are held as words, so that nothing waits for a load
+// before `to_floats`.
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Vector {
-  T elements[N];
+struct Vector {
+  static constexpr int kBytes = N * sizeof(T);
+  std::conditional_t<
+      kBytes == 16, uint4,
+      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, T>>>
+      bits;
+  using Bits = decltype(bits);
+
+  __device__ __forceinline__ void load(const T* source) {
+    bits = *reinterpret_cast<const Bits*>(source);
+  }
+  __device__ __forceinline__ void store(T* target) const {
+    *reinterpret_cast<Bits*>(target) = bits;
+  }
+
+  __device__ __forceinline__ void to_floats(float* values) const {
+    if constexpr (kBytes == 2) values[0] = bits;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(&bits);
+    unrolled<kBytes / 4>([&](int w) { unpack<T>(words[w], values + w * kPerWord<T>); });
+  }
+
+  __device__ __forceinline__ void from_floats(const float* values) {
+    if constexpr (kBytes == 2) bits = values[0];
+    uint32_t* words = reinterpret_cast<uint32_t*>(&bits);
+    unrolled<kBytes / 4>([&](int w) { words[w] = pack<T>(values + w * kPerWord<T>); });
+  }
 };
 
 inline int item_size(const Rows& rows) { return rows.dtype == Dtype::kFloat32 ? 4 : 2; }

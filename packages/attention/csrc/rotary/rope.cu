@@ -1,4 +1,4 @@
-// A thread moves two vectors in each of a few heads of one token, which share its angles. The two
+// A thread moves two vectors in each of two heads of one token, which share its angles. The two
 // lie half of the turned channels apart, or half of the copied ones, so a warp's accesses are
 // dense.
 #include "access.cuh"
@@ -6,82 +6,83 @@
 namespace samebits::rotary {
 namespace {
 
-constexpr int kHeads = 4;
-
-// The angles of a thread's N pairs, in two runs that start at `first` and `second`.
-template <typename T, int N>
-__device__ __forceinline__ void load_table(const Rows& table, int64_t token, int first, int second,
-                                           float (&values)[N]) {
-  constexpr int kRun = (N + 1) / 2;
-  const T* row = row_start<T>(table, token);
-  unrolled<N / kRun>([&](int run) {
-    const auto loaded = *reinterpret_cast<const Vector<T, kRun>*>(row + (run ? second : first));
-    unrolled<kRun>([&](int i) { values[run * kRun + i] = loaded.elements[i]; });
-  });
-}
+constexpr int kHeads = 2;
 
 template <int N>
-__device__ __forceinline__ void load_angles(const Rows& table, int64_t token, int first, int second,
-                                            float (&values)[N]) {
-  if (table.dtype == Dtype::kFloat32) return load_table<float>(table, token, first, second, values);
-  table.dtype == Dtype::kFloat16 ? load_table<__half>(table, token, first, second, values)
-                                 : load_table<__nv_bfloat16>(table, token, first, second, values);
+struct Angles {
+  float cos[N], sin[N];
+};
+
+// Those of a thread's N pairs, in two runs that start at `first` and `second`.
+template <typename T, int N>
+__device__ __forceinline__ Angles<N> load_angles(const Rotation& r, int64_t token, int first,
+                                                 int second) {
+  constexpr int kRun = (N + 1) / 2, kRuns = N / kRun;
+  const T *cos_row = row_start<T>(r.cos, token), *sin_row = row_start<T>(r.sin, token);
+  Vector<T, kRun> cos[kRuns], sin[kRuns];
+  unrolled<kRuns>([&](int run) {
+    cos[run].load(cos_row + (run ? second : first));
+    sin[run].load(sin_row + (run ? second : first));
+  });
+  Angles<N> angles;
+  unrolled<kRuns>([&](int run) {
+    cos[run].to_floats(angles.cos + run * kRun), sin[run].to_floats(angles.sin + run * kRun);
+  });
+  unrolled<N>([&](int i) { angles.sin[i] *= r.inverse ? -1.0f : 1.0f; });
+  return angles;
 }
 
-template <typename T>
-__device__ __forceinline__ void turn(T& first, T& second, float cos, float sin) {
-  const float a = first, b = second;
-  first = a * cos - b * sin, second = b * cos + a * sin;
+// Pair i is the values 2i and 2i + 1 of both vectors if adjacent, and else value i of each.
+template <bool kAdjacent, typename T, int N>
+__device__ __forceinline__ void turn(Vector<T, N>& first, Vector<T, N>& second,
+                                     const Angles<N>& angles) {
+  float values[2 * N];
+  first.to_floats(values), second.to_floats(values + N);
+  unrolled<N>([&](int i) {
+    const int at = kAdjacent ? 2 * i : i, other = kAdjacent ? 2 * i + 1 : N + i;
+    const float a = values[at], b = values[other], cos = angles.cos[i], sin = angles.sin[i];
+    values[at] = a * cos - b * sin, values[other] = b * cos + a * sin;
+  });
+  first.from_floats(values), second.from_floats(values + N);
 }
 
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const Rotation r, int columns) {
-  using Elements = Vector<T, N>;
   const int size = r.x.first_heads.width, pairs = r.cos.width, heads = r.x.heads;
-  const auto [token, group, column] = thread_place((heads + kHeads - 1) / kHeads, columns);
-  if (token >= r.x.first_heads.count) return;
+  const Place place = thread_place((heads + kHeads - 1) / kHeads, columns);
+  if (place.token >= r.x.first_heads.count) return;
 
-  const int at = column * N;
+  const int at = place.column * N, head = place.head * kHeads;
   const bool turned = at < pairs;
   int first = turned ? at : at + pairs, second = turned ? at + pairs : at + size / 2;
   if (N == 1 && r.interleaved && turned) first = 2 * at, second = 2 * at + 1;
   if (N == 1 && at == size / 2) first = second = size - 1;  // the last of an odd number
 
-  const T* source = row_start<T>(r.x.first_heads, token) + group * kHeads * r.x.head_stride;
-  const int present = heads - group * kHeads;
-  Elements a[kHeads], b[kHeads];
+  const T* token = row_start<T>(r.x.first_heads, place.token);
+  Vector<T, N> a[kHeads], b[kHeads];
   unrolled<kHeads>([&](int h) {
-    if (h >= present) return;
-    a[h] = *reinterpret_cast<const Elements*>(source + h * r.x.head_stride + first);
-    b[h] = *reinterpret_cast<const Elements*>(source + h * r.x.head_stride + second);
+    const T* source = token + min(head + h, heads - 1) * r.x.head_stride;
+    a[h].load(source + first), b[h].load(source + second);
   });
 
   if (turned) {
-    const bool within_vectors = N > 1 && r.interleaved;
-    const int run = within_vectors ? first / 2 : at,
-              next = within_vectors ? second / 2 : at + N / 2;
-    float cos[N], sin[N];
-    load_angles(r.cos, token, run, next, cos), load_angles(r.sin, token, run, next, sin);
-    unrolled<N>([&](int i) { sin[i] = r.inverse ? -sin[i] : sin[i]; });
-    if (within_vectors) {
-      unrolled<kHeads>([&](int h) {
-        unrolled<N / 2>([&](int i) {
-          turn(a[h].elements[2 * i], a[h].elements[2 * i + 1], cos[i], sin[i]);
-          turn(b[h].elements[2 * i], b[h].elements[2 * i + 1], cos[N / 2 + i], sin[N / 2 + i]);
-        });
-      });
+    const bool adjacent = N > 1 && r.interleaved;
+    const int run = adjacent ? first / 2 : at, next = adjacent ? second / 2 : at + N / 2;
+    const Angles<N> angles =
+        r.cos.dtype == Dtype::kFloat32   ? load_angles<float, N>(r, place.token, run, next)
+        : r.cos.dtype == Dtype::kFloat16 ? load_angles<__half, N>(r, place.token, run, next)
+                                         : load_angles<__nv_bfloat16, N>(r, place.token, run, next);
+    if (adjacent) {
+      unrolled<kHeads>([&](int h) { turn<true>(a[h], b[h], angles); });
     } else {
-      unrolled<kHeads>([&](int h) {
-        unrolled<N>([&](int i) { turn(a[h].elements[i], b[h].elements[i], cos[i], sin[i]); });
-      });
+      unrolled<kHeads>([&](int h) { turn<false>(a[h], b[h], angles); });
     }
   }
 
-  T* target = static_cast<T*>(r.result) + (token * heads + group * kHeads) * size;
+  T* target = static_cast<T*>(r.result) + (place.token * heads + head) * size;
   unrolled<kHeads>([&](int h) {
-    if (h >= present) return;
-    *reinterpret_cast<Elements*>(target + h * size + first) = a[h];
-    *reinterpret_cast<Elements*>(target + h * size + second) = b[h];
+    if (head + h < heads)
+      a[h].store(target + h * size + first), b[h].store(target + h * size + second);
   });
 }
 

@@ -11,7 +11,9 @@ __global__ void __launch_bounds__(kThreads) write_kernel(const Write w) {
   if (place.token >= w.k.first_heads.count) return;
   const auto load = [&](const Tokens& x) {
     const T* head = row_start<T>(x.first_heads, place.token) + place.head * x.head_stride;
-    return reinterpret_cast<const Elements*>(head)[place.column];
+    Elements elements;
+    elements.load(head + place.column * N);
+    return elements;
   };
   const Elements key = load(w.k), value = load(w.v);
   const int64_t slot = w.slots_dtype == Dtype::kInt32
@@ -22,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) write_kernel(const Write w) {
   const auto store = [&](const Pool& pool, const Elements& elements) {
     T* head = static_cast<T*>(pool.data) + page * pool.page_stride + row * pool.row_stride +
               place.head * pool.head_stride;
-    reinterpret_cast<Elements*>(head)[place.column] = elements;
+    elements.store(head + place.column * N);
   };
   store(w.key_pages, key), store(w.value_pages, value);
 }
