@@ -5,12 +5,15 @@ dealt out on the device by the real lengths, so a wide block table costs nothing
 a query's first slot takes several segments, which its program folds as prefill does.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from samebits.attention.triton.rows import (
     Pages,
     Strided,
+    afresh,
     divided,
     load_rows,
     store_rows,
@@ -26,11 +29,21 @@ from samebits.attention.triton.sequences import (
     sequence_at,
 )
 from samebits.attention.triton.softmax import LOWEST, SEGMENT, Keys, attend, empty, finish, fold
+from samebits.core.availability import interpreting
 from samebits.core.numerics.triton import INF
 from samebits.core.triton import Kernel
 
 SEQUENCES_A_LAUNCH = tl.constexpr(256)
-_LOADED_TOGETHER = tl.constexpr(16)  # slots of the fold, which would else wait for each in turn
+_LOADED_TOGETHER = tl.constexpr(2 if interpreting() else 16)  # slots of the fold, which would else wait for each in turn
+
+
+class Workspace(NamedTuple):
+    """Partial results, a row for each head of each slot. A few spare rows a program follow."""
+
+    maxima: Any
+    weights: Any
+    outputs: Any
+    table: Any  # [SEQUENCES_A_LAUNCH, 2]
 
 
 @Kernel
@@ -38,9 +51,7 @@ def decode_kernel(
     q: Strided,
     k: Strided,
     v: Strided,
-    slot_values: tl.tensor,
-    slot_statistics: tl.tensor,
-    slot_table: tl.tensor,
+    workspace: Workspace,
     slots: tl.int32,
     sequences: Sequences,
     first_sequence: tl.int32,
@@ -55,6 +66,7 @@ def decode_kernel(
     scale: tl.float32,
     softcap: tl.tensor,
     most_decoded: tl.int32,
+    OVERLAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -62,16 +74,18 @@ def decode_kernel(
 ) -> None:
     """Grid: any size. The programs take turns at slots x KV heads x blocks of their query heads.
 
-    The first also writes `slot_table`: each sequence's first slot, and its slots for each query.
+    The first also writes the workspace's table: each sequence's first slot, and its slots for each query.
     """
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     each = tl.arange(0, SEQUENCES_A_LAUNCH)
     counts, most_parts, parts_of_each = _deal_slots(
         sequences, dropped_keys, first_sequence + each, most_decoded, slots
     )
     ends = tl.cumsum(counts, 0)
     if tl.program_id(0) == 0:
-        tl.store(slot_table + 2 * each, ends - counts)
-        tl.store(slot_table + 2 * each + 1, parts_of_each)
+        tl.store(workspace.table + 2 * each, ends - counts)
+        tl.store(workspace.table + 2 * each + 1, parts_of_each)
 
     head_blocks = tl.cdiv(ratio, BLOCK_M)
     items = tl.minimum(tl.max(ends, 0), slots) * kv_heads * head_blocks
@@ -88,38 +102,42 @@ def decode_kernel(
         query, part = divided(own_slot, parts)
 
         start, end = keys_seen(sequences, sequence, query)
-        segment_start = (last_segment - (parts - 1 - part)) * SEGMENT - dropped
-        start = tl.where(part == 0, start, tl.maximum(start, segment_start))
-        end = tl.maximum(tl.minimum(end, segment_start + SEGMENT), start)
-        keys = Keys(
-            k, v, sequence.batch, sequence.key_start, kv_head, head_size, dropped, start, end
-        )
         pages = None
         if block_table is not None:
             pages = Pages(block_table + s * table_stride, page_size, pool_pages)
+        first_head = kv_head * ratio + head_block * BLOCK_M
+        heads = tl.minimum(ratio - head_block * BLOCK_M, BLOCK_M)
+        own = slot * kv_heads * ratio + first_head
+        spare = slots * kv_heads * ratio + tl.program_id(0) * tl.minimum(ratio, BLOCK_M)
 
-        in_group = head_block * BLOCK_M + tl.arange(0, BLOCK_M)
-        head, real = kv_head * ratio + in_group, in_group < ratio
-        row = sequence.query_start + query
-        queries = load_rows(q, sequence.batch, row, head, real, head_size, BLOCK_D)
-        first_tile, end_tile = (start + dropped) // BLOCK_N, tl.cdiv(end + dropped, BLOCK_N)
-        total, segment = attend(
-            empty(BLOCK_M, BLOCK_D), empty(BLOCK_M, BLOCK_D), queries, keys, pages, first_tile,
-            end_tile, (start, end), scale, softcap, BLOCK_N, STAGES,
-        )  # fmt: skip
-        maximum, weights, values = fold(total, segment)
-
-        at = slot.to(tl.int64) * kv_heads * ratio + head
-        tl.store(slot_statistics + 2 * at, maximum, real)
-        tl.store(slot_statistics + 2 * at + 1, weights, real)
-        tl.store(_values_at(slot_values, at, BLOCK_D), values, real[:, None])
+        stop = last_segment + 1 - (parts - 1 - part)
+        first = tl.where(part == 0, last_segment + 1 - segments, stop - 1)
+        for segment in range(first, stop):
+            low = tl.maximum(segment * SEGMENT - dropped, start)
+            high = tl.maximum(tl.minimum(segment * SEGMENT - dropped + SEGMENT, end), low)
+            keys = Keys(
+                k, v, sequence.batch, sequence.key_start, kv_head, head_size, head_size, dropped,
+                low, high,
+            )  # fmt: skip
+            row, each_head = sequence.query_start + query, tl.arange(0, BLOCK_M)
+            real = each_head < afresh(heads)
+            head = afresh(first_head) + each_head
+            queries = load_rows(q, sequence.batch, row, head, real, head_size, BLOCK_D)
+            first_tile, end_tile = (low + dropped) // BLOCK_N, tl.cdiv(high + dropped, BLOCK_N)
+            nothing = empty(BLOCK_M, BLOCK_D)
+            partial = attend(
+                nothing, nothing, queries, keys, pages, first_tile, end_tile, (low, high), scale,
+                softcap, BLOCK_N, STAGES,
+            )[1]  # fmt: skip
+            at = afresh(tl.where(segment == first, own, spare))
+            _store(workspace, at + each_head, each_head < afresh(heads), partial)
+            if segment != first:
+                _fold_into(workspace, own, spare, heads, BLOCK_D)
 
 
 @Kernel
 def fold_kernel(
-    slot_values: tl.tensor,
-    slot_statistics: tl.tensor,
-    slot_table: tl.tensor,
+    workspace: Workspace,
     slots: tl.int32,
     result: Strided,
     lse: tl.tensor,
@@ -129,6 +147,7 @@ def fold_kernel(
     lanes: tl.int32,
     heads: tl.int32,
     head_size: tl.int32,
+    OVERLAP: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     """Grid: sequences x lanes x heads. A sequence's lanes take turns at its queries.
@@ -139,7 +158,6 @@ def fold_kernel(
     in_launch, lane = divided(in_launch, lanes)
     head += tl.zeros((1,), tl.int32)
     s, rows = first_sequence + in_launch, integer(sequences.query_rows)
-    first_slot, parts = tl.load(slot_table + 2 * in_launch), tl.load(slot_table + 2 * in_launch + 1)
     sequence = sequence_at(sequences, s)
     lse += (sequence.batch.to(tl.int64) * heads + head) * rows
 
@@ -150,6 +168,10 @@ def fold_kernel(
         store_rows(result, sequence.batch, spare, head, head < heads, head_size, zeros)
         tl.store(lse + spare, INF)
 
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+    entry = workspace.table + 2 * in_launch
+    first_slot, parts = tl.load(entry), tl.load(entry + 1)
     for query in range(lane, tl.where(parts > 0, sequence.queries, 0), lanes):
         start = first_slot + query * parts
         end = tl.minimum(start + parts, slots)
@@ -157,14 +179,8 @@ def fold_kernel(
         for first in range(start, end, _LOADED_TOGETHER):
             loaded = ()
             for step in tl.static_range(_LOADED_TOGETHER):
-                at, used = tl.cast(first + step, tl.int64) * heads + head, first + step < end
-                loaded += (  # type: ignore[assignment]
-                    (
-                        tl.load(slot_statistics + 2 * at, used, LOWEST),
-                        tl.load(slot_statistics + 2 * at + 1, used, 0.0),
-                        tl.load(_values_at(slot_values, at, BLOCK_D), used, 0.0),
-                    ),
-                )
+                at, used = (first + step) * heads + head, first + step + 0 * head < end
+                loaded += (_load(workspace, at, used, BLOCK_D),)  # type: ignore[assignment]
             for step in tl.static_range(_LOADED_TOGETHER):
                 total = fold(total, loaded[step])
         attended, logs = finish(total, sinks, head, result.data.dtype.element_ty)
@@ -205,5 +221,33 @@ def _segments_of(
 
 
 @triton.jit
-def _values_at(slot_values: tl.tensor, at: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(slot_values + at * BLOCK_D, 16)[:, None] + tl.arange(0, BLOCK_D)[None, :]
+def _fold_into(
+    workspace: Workspace, total: tl.tensor, segment: tl.tensor, rows: tl.tensor, BLOCK_D: tl.constexpr
+) -> None:
+    """Folds rows that this program has stored. Registers have no room for a second partial."""
+    tl.debug_barrier()
+    for first in range(0, rows, 4):
+        row = first + tl.arange(0, 4)
+        old = _load(workspace, total + row, row < rows, BLOCK_D)
+        folded = fold(old, _load(workspace, segment + row, row < rows, BLOCK_D))
+        tl.debug_barrier()  # several warps read each maximum
+        _store(workspace, total + row, row < rows, folded)
+
+
+@triton.jit
+def _load(workspace: Workspace, row: tl.tensor, real: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tuple:
+    values = workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    return (
+        tl.load(workspace.maxima + row, real, LOWEST),
+        tl.load(workspace.weights + row, real, 0.0),
+        tl.load(values, real[:, None], 0.0),
+    )
+
+
+@triton.jit
+def _store(workspace: Workspace, row: tl.tensor, real: tl.tensor, partial: tl.tuple) -> None:
+    BLOCK_D: tl.constexpr = partial[2].shape[1]
+    values = workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    tl.store(workspace.maxima + row, partial[0], real)
+    tl.store(workspace.weights + row, partial[1], real)
+    tl.store(values, partial[2], real[:, None])

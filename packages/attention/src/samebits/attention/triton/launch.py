@@ -20,12 +20,13 @@ from samebits.attention.triton.backward import (
     grad_q_kernel,
     grad_sinks_kernel,
 )
-from samebits.attention.triton.decode import SEQUENCES_A_LAUNCH, decode_kernel, fold_kernel
-from samebits.attention.triton.prefill import prefill_kernel
+from samebits.attention.triton.decode import SEQUENCES_A_LAUNCH, Workspace, decode_kernel, fold_kernel
+from samebits.attention.triton.prefill import CHANNELS_A_LAUNCH, prefill_kernel
 from samebits.attention.triton.rows import strided_argument
 from samebits.attention.triton.sequences import count_blocks, indices_argument, sequences_argument
 from samebits.attention.triton.softmax import SEGMENT
 from samebits.core.assembly import check_assembly
+from samebits.core.availability import interpreting
 from samebits.core.cuda import multiprocessors
 from samebits.core.triton import Kernel, next_power_of_2
 
@@ -43,7 +44,7 @@ def unsupported(call: Attention) -> str | None:
         return f"the head size must be a multiple of 8 up to 256, not {head_size}"
     if max(rows * heads, count_key_rows(call)) > _MOST_ROWS:
         return f"queries x heads, and keys, must each be at most {_MOST_ROWS}"
-    if call.q.is_cuda and torch.cuda.get_device_capability(call.q.device) < (8, 0):
+    if tiles.capability(call.q.get_device()) < 8:
         return "it needs compute capability 8.0 or later"
     return None
 
@@ -65,7 +66,9 @@ def attention(call: Attention, out: Attended) -> None:
     outputs = {"result": strided_argument(out.result), "lse": out.lse, "sinks": call.sinks}
     if call.q.shape[1] > most_decoded:
         tile = _tiles(call).prefill
-        _launch(prefill_kernel, _query_programs(call, tile), tile, **inputs, **outputs)
+        programs = _query_programs(call, tile)
+        for channel in range(0, call.q.shape[3], CHANNELS_A_LAUNCH.value):
+            _launch(prefill_kernel, programs, tile, **inputs, **outputs, channel=channel)
     if most_decoded > 0:
         _decode(call, inputs, outputs)
 
@@ -93,15 +96,19 @@ def _decode(call: Attention, inputs: dict[str, Any], outputs: dict[str, Any]) ->
     keys = min(count_key_rows(call), (call.window or _MOST_ROWS) + most_decoded)
     affordable = WORKSPACE_BYTES // (heads * block_d * 4)
     slots = max(queries, min(queries * (keys // SEGMENT.value + 2), affordable))
-    workspace = {
-        "slot_values": call.q.new_empty((slots, heads, block_d), dtype=torch.float32),
-        "slot_statistics": call.q.new_empty((slots, heads, 2), dtype=torch.float32),
-        "slot_table": call.q.new_empty((SEQUENCES_A_LAUNCH.value, 2), dtype=torch.int32),
-        "slots": slots,
-    }
-
     items = slots * inputs["kv_heads"] * -(-inputs["ratio"] // tile.rows)
     programs = min(items, DECODE_PROGRAMS_AN_SM * multiprocessors(call.q.get_device()))
+    partials = slots * heads + programs * min(inputs["ratio"], tile.rows)
+    overlap = not interpreting() and tiles.capability(call.q.get_device()) >= 9
+    shapes = (partials, partials, (partials, block_d))
+    workspace = {
+        "workspace": Workspace(
+            *(call.q.new_empty(shape, dtype=torch.float32) for shape in shapes),
+            call.q.new_empty((SEQUENCES_A_LAUNCH.value, 2), dtype=torch.int32),
+        ),
+        "slots": slots,
+        "OVERLAP": overlap,
+    }
     lanes = min(most_decoded, -(-rows // sequences)) if call.packed else rows
     for first in range(0, sequences, SEQUENCES_A_LAUNCH.value):
         _launch(decode_kernel, programs, tile, **inputs, **workspace, first_sequence=first)
@@ -116,6 +123,8 @@ def _decode(call: Attention, inputs: dict[str, Any], outputs: dict[str, Any]) ->
             head_size=head_size,
             BLOCK_D=block_d,
             num_warps=1,
+            maxnreg=255,
+            launch_pdl=overlap,
         )
 
 

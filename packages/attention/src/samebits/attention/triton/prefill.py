@@ -7,6 +7,7 @@ from samebits.attention.triton.rows import (
     Strided,
     afresh,
     divided,
+    from_channel,
     load_rows,
     store_rows,
 )
@@ -25,7 +26,11 @@ from samebits.attention.triton.sequences import (
     sequence_at,
 )
 from samebits.attention.triton.softmax import SEGMENT, Keys, attend, empty, finish, fold
+from samebits.core.numerics.triton import nan
 from samebits.core.triton import Kernel
+
+# Registers hold two partial results of this width. Wider heads compute their weights twice.
+CHANNELS_A_LAUNCH = tl.constexpr(128)
 
 
 @Kernel
@@ -48,6 +53,7 @@ def prefill_kernel(
     scale: tl.float32,
     softcap: tl.tensor,
     most_decoded: tl.int32,
+    channel: tl.int32,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -56,7 +62,7 @@ def prefill_kernel(
     """Grid: blocks of rows x KV heads, from the last block, which sees the most keys.
 
     A row is a query and one of the `ratio` heads that share the KV head. Sequences of up to
-    `most_decoded` queries are left to the decode kernel.
+    `most_decoded` queries are left to the decode kernel. It writes the result from `channel` on.
     """
     number, kv_head = divided(tl.num_programs(0) - 1 - tl.program_id(0), kv_heads)
     starts, ends, rows = sequences.query_starts, sequences.query_ends, integer(sequences.query_rows)
@@ -78,19 +84,23 @@ def prefill_kernel(
 
     start, end, shared_start, shared_end = keys_of_block(sequences, sequence, block, ratio, BLOCK_M)
     dropped = (read_index(dropped_keys, s, 0) & (SEGMENT - 1)).to(tl.int32)
-    keys = Keys(k, v, sequence.batch, sequence.key_start, kv_head, head_size, dropped, start, end)
     pages = None
     if block_table is not None:
         pages = Pages(block_table + s * table_stride, page_size, pool_pages)
-
     # Every row sees all of the inner tiles. Those before and after them need a mask.
     first_tile, end_tile = (start + dropped) // BLOCK_N, tl.cdiv(end + dropped, BLOCK_N)
     first_inner = tl.cdiv(shared_start + dropped, BLOCK_N)
     end_inner = clamped((shared_end + dropped) // BLOCK_N, first_inner, end_tile)
-    total, segment = empty(BLOCK_M, BLOCK_D), empty(BLOCK_M, BLOCK_D)
     seen = keys_seen(sequences, sequence, query)
+
+    keys = Keys(
+        k, from_channel(v, channel), sequence.batch, sequence.key_start, kv_head, head_size,
+        head_size - channel, dropped, start, end,
+    )  # fmt: skip
+    BLOCK_V: tl.constexpr = min(BLOCK_D, CHANNELS_A_LAUNCH)
+    total, segment = empty(BLOCK_M, BLOCK_V), empty(BLOCK_M, BLOCK_V)
     # A loop, so that the masked tiles' code is compiled once.
-    for after in range((first_tile == first_inner).to(tl.int32), 2):
+    for after in tl.range((first_tile == first_inner).to(tl.int32), 2, disable_licm=True):
         first_masked = tl.where(after == 1, end_inner, first_tile)
         end_masked = tl.where(after == 1, end_tile, first_inner)
         total, segment = attend(
@@ -104,6 +114,15 @@ def prefill_kernel(
 
     query, head = block_rows(afresh(block), kv_head, afresh(ratio), BLOCK_M)
     row, real = sequence.query_start + query, query < sequence.queries
-    attended, logs = finish(fold(total, segment), sinks, head, queries.dtype)
-    store_rows(result, sequence.batch, row, head, real, head_size, attended)
+    maximum, weights, values = fold(total, segment)
+    if BLOCK_V < BLOCK_D:  # a NaN in either launch takes the other's channels too
+        earlier = tl.load(lse + head * rows + row, real & (channel > 0), 0.0)
+        weights = tl.where(earlier == earlier, weights, nan())
+        tl.debug_barrier()
+    attended, logs = finish((maximum, weights, values), sinks, head, queries.dtype)
+    part = from_channel(result, channel)
+    store_rows(part, sequence.batch, row, head, real, head_size - channel, attended)
     tl.store(lse + head * rows + row, logs, real)
+    if BLOCK_V < BLOCK_D:
+        nans = tl.zeros((BLOCK_M, BLOCK_V), tl.float32) + nan()
+        store_rows(result, sequence.batch, row, head, real & (logs != logs), channel, nans)

@@ -52,6 +52,11 @@ def afresh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_channel(x: Strided, channel: tl.tensor) -> Strided:
+    return Strided(x.data + channel, x.batch_stride, x.row_stride, x.head_stride)
+
+
+@triton.jit
 def row_addresses(
     x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
@@ -104,7 +109,7 @@ def store_rows(
 
 @triton.jit
 def locate_keys(
-    pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
+    pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, SYNC: tl.constexpr
 ) -> tl.tuple:
     """For a tile: each key's page, its row there, whether that page is in the pool, and if all are.
 
@@ -113,14 +118,25 @@ def locate_keys(
     run = tl.arange(0, KEYS) // _RUN
     page, row = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
     present, all_present = tl.zeros((KEYS,), tl.int1), tl.full((), True, tl.int1)
-    for each in tl.static_range(KEYS // _RUN):
-        key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
-        index = divided(key, pages.size)[0]
-        entry = tl.load(pages.table + index, start < end, 0)
-        in_pool = ((entry >= 0) & (entry < pages.pool)) | (start >= end)
-        page = tl.where(run == each, entry.to(tl.int32), page)
-        row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
-        present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
+    if SYNC:
+      if start < end:
+        for each in tl.static_range(KEYS // _RUN):
+            key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
+            index = divided(key, pages.size)[0]
+            entry = tl.load(pages.table + index)
+            in_pool = ((entry >= 0) & (entry < pages.pool))
+            page = tl.where(run == each, entry.to(tl.int32), page)
+            row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
+            present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
+    else:
+        for each in tl.static_range(KEYS // _RUN):
+            key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
+            index = divided(key, pages.size)[0]
+            entry = tl.load(pages.table + index, start < end, 0)
+            in_pool = ((entry >= 0) & (entry < pages.pool)) | (start >= end)
+            page = tl.where(run == each, entry.to(tl.int32), page)
+            row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
+            present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
     return page, row + tl.arange(0, KEYS) % _RUN, present, all_present
 
 

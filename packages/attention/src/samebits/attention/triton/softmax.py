@@ -27,6 +27,7 @@ class Keys(NamedTuple):
     first_row: Any
     head: Any
     head_size: Any
+    value_size: Any
     dropped: Any  # key 0's place in its segment
     start: Any
     end: Any
@@ -89,9 +90,10 @@ def attend(
     """
     ROWS: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
+    BLOCK_V: tl.constexpr = segment[2].shape[1]
     MASKED: tl.constexpr = seen is not None
     PER_ROW: tl.constexpr = MASKED and len(seen[0].shape) == 1
-    for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
+    for tile in tl.range(first_tile, end_tile, num_stages=STAGES, disable_licm=MASKED):
         first_key = tile * BLOCK_N - keys.dropped
         key = first_key + tl.arange(0, BLOCK_N)
         wanted = tl.full((BLOCK_N,), True, tl.int1)
@@ -100,12 +102,12 @@ def attend(
         batch, row, present, tile_scale = keys.batch, keys.first_row + key, wanted, scale
         if pages is not None:
             batch, row, present, all_present = locate_keys(
-                pages, first_key, keys.start, keys.end, BLOCK_N
+                pages, first_key, keys.start, keys.end, BLOCK_N, STAGES < 5
             )
             if not PER_ROW:
                 present, tile_scale = all_present, tl.where(all_present, scale, nan())
         k = load_rows(keys.k, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
-        v = load_rows(keys.v, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
+        v = load_rows(keys.v, batch, row, keys.head, wanted & present, keys.value_size, BLOCK_V)
         if PER_ROW:
             # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
             spoiled = tl.where(present, _nan_unless_finite(v), nan())
@@ -119,8 +121,10 @@ def attend(
 
         # Both branches use the logits, which keeps the fold from waiting for the last product.
         maximum = tl.max(logits, axis=1)
-        if tl.cast(tile, tl.int32) % (SEGMENT // BLOCK_N) == 0:
-            total, segment = fold(total, segment), empty(ROWS, BLOCK_D)
+        if MASKED and not PER_ROW:
+            maximum = tl.maximum(maximum, segment[0])
+        elif tl.cast(tile, tl.int32) % (SEGMENT // BLOCK_N) == 0:
+            total, segment = fold(total, segment), empty(ROWS, BLOCK_V)
             maximum = tl.maximum(maximum, LOWEST)
         else:
             maximum = tl.maximum(maximum, segment[0])

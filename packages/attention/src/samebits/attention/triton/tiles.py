@@ -25,14 +25,17 @@ class Tiles(NamedTuple):
 HOPPER = {
     64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
     128: Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
-    256: Tiles(Tile(64, 64, 8, 3), Tile(16, 64, 4, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3)),
+    256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3)),
 }
 # These fit the 99 KiB of shared memory that a block has on sm_86, sm_89 and sm_120.
 OTHERS = HOPPER
 
 
-@cache
 def tiles_for(device: int, block_d: int) -> Tiles:
-    """Without a GPU (index -1), an H100's."""
-    hopper = device < 0 or torch.cuda.get_device_capability(device)[0] == 9
-    return (HOPPER if hopper else OTHERS)[block_d]
+    return (HOPPER if capability(device) == 9 else OTHERS)[block_d]
+
+
+@cache
+def capability(device: int) -> int:
+    """The major compute capability. Without a GPU (index -1), an H100's."""
+    return 9 if device < 0 else torch.cuda.get_device_capability(device)[0]
