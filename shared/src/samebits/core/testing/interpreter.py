@@ -8,6 +8,7 @@ can't do other arithmetic in bfloat16: upcast first.
 import inspect
 from dataclasses import replace
 from functools import cache
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def install_shim() -> None:
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
     _wrap_launches()
+    _describe_each_type_once()
     # Only a debug build reads these checks' results, and they are a quarter of the time.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
@@ -128,6 +130,34 @@ def _wrap_launches() -> None:
             return launch(self, *positional, **typed)
 
     GridExecutor.__call__, interpreter._patch_lang = run, patch_once
+
+
+def _describe_each_type_once() -> None:
+    """Every operation builds its result's type and shape anew, which outlasts its arithmetic."""
+    build_block, build_tensor = tl.block_type.__init__, tl.tensor.__init__
+    numpy_type = interpreter._get_np_dtype
+    blocks: dict[Any, Any] = {}
+    tensors: dict[str, Any] = {}
+    numpy_types: dict[str, Any] = {}
+
+    def block(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(index, shape))) not in blocks:
+            build_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            build_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def as_numpy(dtype: Any) -> Any:
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, as_numpy
 
 
 def _typed(value: Any, annotation: Any) -> Any:
