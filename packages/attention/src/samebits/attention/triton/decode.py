@@ -34,7 +34,9 @@ from samebits.core.numerics.triton import INF
 from samebits.core.triton import Kernel
 
 SEQUENCES_A_LAUNCH = tl.constexpr(256)
-_LOADED_TOGETHER = tl.constexpr(2 if interpreting() else 16)  # slots of the fold, which would else wait for each in turn
+_LOADED_TOGETHER = tl.constexpr(
+    2 if interpreting() else 16
+)  # slots of the fold, which would else wait for each in turn
 
 
 class Workspace(NamedTuple):
@@ -222,7 +224,11 @@ def _segments_of(
 
 @triton.jit
 def _fold_into(
-    workspace: Workspace, total: tl.tensor, segment: tl.tensor, rows: tl.tensor, BLOCK_D: tl.constexpr
+    workspace: Workspace,
+    total: tl.tensor,
+    segment: tl.tensor,
+    rows: tl.tensor,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     """Folds rows that this program has stored. Registers have no room for a second partial."""
     tl.debug_barrier()
@@ -236,7 +242,9 @@ def _fold_into(
 
 @triton.jit
 def _load(workspace: Workspace, row: tl.tensor, real: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tuple:
-    values = workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    values = (
+        workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    )
     return (
         tl.load(workspace.maxima + row, real, LOWEST),
         tl.load(workspace.weights + row, real, 0.0),
@@ -247,7 +255,9 @@ def _load(workspace: Workspace, row: tl.tensor, real: tl.tensor, BLOCK_D: tl.con
 @triton.jit
 def _store(workspace: Workspace, row: tl.tensor, real: tl.tensor, partial: tl.tuple) -> None:
     BLOCK_D: tl.constexpr = partial[2].shape[1]
-    values = workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    values = (
+        workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    )
     tl.store(workspace.maxima + row, partial[0], real)
     tl.store(workspace.weights + row, partial[1], real)
     tl.store(values, partial[2], real[:, None])

@@ -20,7 +20,12 @@ from samebits.attention.triton.backward import (
     grad_q_kernel,
     grad_sinks_kernel,
 )
-from samebits.attention.triton.decode import SEQUENCES_A_LAUNCH, Workspace, decode_kernel, fold_kernel
+from samebits.attention.triton.decode import (
+    SEQUENCES_A_LAUNCH,
+    Workspace,
+    decode_kernel,
+    fold_kernel,
+)
 from samebits.attention.triton.prefill import CHANNELS_A_LAUNCH, prefill_kernel
 from samebits.attention.triton.rows import strided_argument
 from samebits.attention.triton.sequences import count_blocks, indices_argument, sequences_argument

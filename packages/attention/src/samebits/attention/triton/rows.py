@@ -109,7 +109,12 @@ def store_rows(
 
 @triton.jit
 def locate_keys(
-    pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr, SYNC: tl.constexpr
+    pages: Pages,
+    first: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    KEYS: tl.constexpr,
+    SYNC: tl.constexpr,
 ) -> tl.tuple:
     """For a tile: each key's page, its row there, whether that page is in the pool, and if all are.
 
@@ -119,15 +124,18 @@ def locate_keys(
     page, row = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
     present, all_present = tl.zeros((KEYS,), tl.int1), tl.full((), True, tl.int1)
     if SYNC:
-      if start < end:
-        for each in tl.static_range(KEYS // _RUN):
-            key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
-            index = divided(key, pages.size)[0]
-            entry = tl.load(pages.table + index)
-            in_pool = ((entry >= 0) & (entry < pages.pool))
-            page = tl.where(run == each, entry.to(tl.int32), page)
-            row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
-            present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
+        if start < end:
+            for each in tl.static_range(KEYS // _RUN):
+                key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
+                index = divided(key, pages.size)[0]
+                entry = tl.load(pages.table + index)
+                in_pool = (entry >= 0) & (entry < pages.pool)
+                page = tl.where(run == each, entry.to(tl.int32), page)
+                row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
+                present, all_present = (
+                    tl.where(run == each, in_pool, present),
+                    all_present & in_pool,
+                )
     else:
         for each in tl.static_range(KEYS // _RUN):
             key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
