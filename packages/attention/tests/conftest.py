@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,6 +15,29 @@ OPTIONS = {
     "not causal": {"causal": False},
     "window, sinks and cap": {"window": 75, "sinks": True, "softcap": 3.0},
 }
+ON_EVERY_BACKEND = {
+    Path(__file__).with_name(f"test_{name}.py")
+    for name in ("invariance", "paged", "promises", "values")
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreted: its last variant runs in Triton's interpreter")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreter takes seconds for each attention test, so most run Triton only on a GPU."""
+    if config.option.gpu:
+        return
+    slow = [x for x in items if x.path in ON_EVERY_BACKEND and _backend_of(x) == "triton"]
+    kept = {x.originalname: x for x in slow if x.get_closest_marker("interpreted")}
+    left_out = set(slow) - set(kept.values())
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
 def pytest_generate_tests(metafunc):

@@ -45,6 +45,7 @@ def test_packing(each_size, options, backend, run):
     assert_each_matches_itself_alone(run, inputs, {"cu_seqlens": cu_seqlens}, places)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sanitize
 def test_packing_with_other_numbers_of_keys(options, backend, run):
     queries, keys = offsets([1, 70, 0, 4, 9], 1), offsets([129, 75, 20, 0, 3], 5)
@@ -77,6 +78,7 @@ def test_padded_keys_of_a_cross_attention(backend, run):
     assert_each_matches_itself_alone(run, inputs, {"key_range": run.indices(ranges)}, places)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sanitize
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_left_padded_cache(queries, causal_options, backend, run):
@@ -143,6 +145,7 @@ def chunk_ends(length):
     return sorted(end for end in ends | {length} if end <= length)
 
 
+@pytest.mark.interpreted
 def test_chunked_prefill_and_decode(each_size, causal_options, backend, run):
     inputs = run.sample((1, run.length), size=each_size, **causal_options)
     chunked = in_chunks(attention, inputs, chunk_ends(run.length))
@@ -154,11 +157,13 @@ def test_decode_in_float16(each_size, backend, run):
     assert_same_bits(attention(**inputs | {"q": inputs["q"][:, -1:]}), attention(**inputs)[:, -1:])
 
 
+@pytest.mark.interpreted
 def test_a_query_alone_without_a_mask(backend, run):
     inputs = run.sample((1, 70), 1100, causal=False)
     assert_same_bits(attention(**inputs | {"q": inputs["q"][:, 5:6]}), attention(**inputs)[:, 5:6])
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("queries", [1, 70])
 def test_a_sliding_cache_that_has_dropped_keys(queries, backend, run):
     inputs = run.sample((1, queries), 1100, heads=(16, 2), window=200)
@@ -190,6 +195,7 @@ def test_the_controls_differ(run):
         assert not function(**kept).equal(function(**inputs))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("queries", [4, 100])
 def test_a_later_token_that_overflows(dtype, queries, backend, run):

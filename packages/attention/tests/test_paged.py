@@ -31,6 +31,7 @@ def without_offsets(inputs):
     return {name: x for name, x in inputs.items() if name != "cu_seqlens"}
 
 
+@pytest.mark.interpreted
 def test_decode_beside_prefill(each_size, options, backend, run):
     """With a cached prefix, a cold prompt, a padded step, and a sequence that waits."""
     long = run.length
@@ -98,6 +99,7 @@ def test_pages_before_the_window_may_be_gone(gone, backend, run):
     assert_same_bits(paged_attention(**inputs, validate=True), expected)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sanitize
 @pytest.mark.parametrize("page", [-1, "just past the pool", 2**31 - 1])
 def test_a_bad_page_gives_nan_to_the_queries_that_see_it(page, backend, run):

@@ -9,10 +9,12 @@ from samebits.attention import attention
 from samebits.core.testing import assert_same_bits
 
 
+@pytest.mark.interpreted
 def test_results_and_gradients(each_size, options, backend, run):
     run.assert_as_accurate_as_sdpa(run.sample((1, run.length), size=each_size, **options))
 
 
+@pytest.mark.interpreted
 def test_float16(each_size, backend, run):
     inputs = run.sample((1, run.length // 2), size=each_size, dtype=torch.float16)
     run.assert_as_accurate_as_sdpa(inputs)
@@ -73,6 +75,7 @@ def test_128k_keys(queries, dtype, backend, run):
     run.assert_as_accurate_as_sdpa(inputs | {"k": k, "v": v})
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("keys", [60, 1100])
 def test_a_sink_counts_once(queries, keys, backend, run):
@@ -113,6 +116,7 @@ def test_queries_before_the_first_key_give_zeros(causal_options, backend, run):
         torch.testing.assert_close(results[name], expected[name], rtol=2**-6, atol=2**-6)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("rows", "keys"), [((0, 5), 5), ((2, 0), 5), ((2, 5), 0), ((2, 0), 0)])
 def test_empty_inputs_give_zeros(rows, keys, options, backend, run):
