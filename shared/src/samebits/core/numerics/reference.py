@@ -78,10 +78,16 @@ def tree_sum(x: Tensor) -> Tensor:
 
 def pairwise_sum(x: Tensor) -> Tensor:
     """Pads the last dimension with +0 to a power of two, then adds neighbours."""
-    x = _neighbours_added(x)  # padding changes nothing while the count is even
-    if x.shape[-1] != 1:
-        x = _neighbours_added(_padded_to_power_of_two(x))
-    return x[..., 0]
+    x = x if x.shape[-1] else _padded_to_power_of_two(x)
+    # On a CPU, NumPy's strided sums are several times as fast.
+    arrays: Any = np if x.is_cpu else torch
+    values: Any = x.detach().numpy() if x.is_cpu else x
+    with np.errstate(all="ignore"):
+        while values.shape[-1] > 1:
+            if values.shape[-1] % 2:  # the rest of the padding would only add zeros to zeros
+                values = arrays.concatenate([values, arrays.zeros_like(values[..., :1])], -1)
+            values = values[..., 0::2] + values[..., 1::2]
+    return torch.from_numpy(values[..., 0]) if x.is_cpu else values[..., 0]
 
 
 def exp2_fraction(f: Tensor) -> Tensor:
@@ -128,15 +134,6 @@ def log(x: Tensor) -> Tensor:
     result = exponent.double() * LN2 + s * series
     special = torch.where(x == 0, -math.inf, torch.where(x > 0, x, math.nan))
     return torch.where((x > 0) & (x < math.inf), result, special)
-
-
-def _neighbours_added(x: Tensor) -> Tensor:
-    """Until an odd number is left. On a CPU, NumPy's strided sums are several times as fast."""
-    values: Any = x.detach().numpy() if x.is_cpu else x
-    with np.errstate(all="ignore"):
-        while values.shape[-1] > 0 and values.shape[-1] % 2 == 0:
-            values = values[..., 0::2] + values[..., 1::2]
-    return torch.from_numpy(values) if x.is_cpu else values
 
 
 def _padded_to_power_of_two(x: Tensor) -> Tensor:
