@@ -99,8 +99,16 @@ __device__ __forceinline__ float row_tree_sum(const float (&values)[8], float4* 
   return *result;
 }
 
-__device__ __forceinline__ float pairwise_sum(const float (&v)[8]) {
-  return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+// Of the `Count` values from `First` on.
+template <int N, int First = 0, int Count = N>
+__device__ __forceinline__ float pairwise_sum(const float (&values)[N]) {
+  static_assert((Count & (Count - 1)) == 0, "pad to a power of two");
+  if constexpr (Count == 1) {
+    return values[First];
+  } else {
+    constexpr int kHalf = Count / 2;
+    return pairwise_sum<N, First, kHalf>(values) + pairwise_sum<N, First + kHalf, kHalf>(values);
+  }
 }
 
 // Over each aligned group of `Lanes` lanes, all of which get the sum.
@@ -109,6 +117,16 @@ __device__ __forceinline__ float warp_pairwise_sum(float value) {
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) value = butterfly_add(value, distance);
   return value;
+}
+
+// The same for each of N values, in groups whose size is a power of two known only at run time.
+template <int N>
+__device__ __forceinline__ void group_pairwise_sums(float (&values)[N], int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    if (distance >= lanes) break;
+    unrolled<N>([&](int i) { values[i] = butterfly_add(values[i], distance); });
+  }
 }
 
 // Two sums for the shuffles of one: even lanes get that of `first`, and odd lanes that of `second`.
