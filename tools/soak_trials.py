@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import adaln, attention, linattn, logprob, matmul, moe, sigma_h3, swiglu
+from samebits import adaln, attention, linattn, logprob, matmul, moe, norm, sigma_h3, swiglu
 from samebits.attention import samples as paging
 from samebits.core.arguments import FLOATS
 from samebits.core.suite import Inputs, tensors_of
@@ -185,6 +185,26 @@ def adaln_trial(draw: Draw) -> None:
         _assert_invariant(draw, adaln.modulate, batched, tables | options)
 
 
+def norm_trial(draw: Draw) -> None:
+    compiles = draw.backend == "triton"
+    width = draw.choice((128, 1100)) if compiles else draw.size(16384)
+    dtype, weight_dtype = (torch.bfloat16 if compiles else draw.choice(FLOATS) for _ in range(2))
+    x, other = draw.floats(dtype, 2, draw.size(24), draw.size(24), width, std=draw.choice((1, 30)))
+    weight, bias = draw.floats(weight_dtype, 2, width)
+    residual = other if compiles else draw.choice((other, other.float()))
+    function, batched, shared = draw.choice(
+        [
+            (norm.rms_norm, {}, {"weight_offset": draw.choice((0.0, 1.0))}),
+            (norm.layer_norm, {}, {"bias": bias}),
+            (norm.add_rms_norm, {"residual": residual}, {}),
+            (norm.gated_rms_norm, {"gate": other}, {}),
+        ]
+    )
+    rounding = "eager" if compiles else draw.choice(("once", "eager"))
+    options = {"weight": weight, "rounding": rounding}
+    _assert_invariant(draw, function, {"x": x} | batched, shared | options)
+
+
 def sigma_h3_trial(draw: Draw) -> None:
     build = partial(sigma_h3.sigma_schedule, 2 + draw.size(200), draw.uniform(1, 16))
     schedule = build(device=draw.device, backend=draw.backend)
@@ -348,6 +368,7 @@ TRIALS = {
     "logprob": logprob_trial,
     "matmul": matmul_trial,
     "moe": moe_trial,
+    "norm": norm_trial,
     "rope": rope_trial,
     "sample": sample_trial,
     "sigma-h3": sigma_h3_trial,

@@ -107,7 +107,7 @@ CASES = [
     Case(
         "layer folds",
         layer_norm,
-        partial(_ordinary, (300, 4104), {"x": _BF16, "weight": _FP32, "bias": _FP32}),
+        partial(_ordinary, (131, 4104), {"x": _BF16, "weight": _FP32, "bias": _FP32}),
         ("x", "weight", "bias"),
     ),
     Case("extremes rms", partial(rms_norm, eps=0.0), _extremes, ("x",), ("x",)),

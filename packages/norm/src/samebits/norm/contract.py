@@ -7,6 +7,7 @@ NORM = Operator("norm", contract=1)
 # Enough running sums to keep a large GPU busy, and few enough to stay in its cache.
 FOLD_ELEMENTS = 2**20
 MIN_FOLDS = 128
+MIN_PADDED = 32
 
 
 def padded(width: int) -> int:
@@ -16,4 +17,4 @@ def padded(width: int) -> int:
 
 def fold_count(width: int) -> int:
     """Row r adds its terms of the weight's and the bias's gradients to fold `r % fold_count`."""
-    return max(MIN_FOLDS, FOLD_ELEMENTS // padded(max(width, 32)))
+    return max(MIN_FOLDS, FOLD_ELEMENTS // padded(max(width, MIN_PADDED)))

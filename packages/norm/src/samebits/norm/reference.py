@@ -1,6 +1,7 @@
 """The contract in PyTorch, for any device."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def normalize(call: Normalize, out: Normalized) -> None:
         if bias is not None:
             values = values.float().add_(bias)
         if gate is not None:
-            values = _Activation(call, gate[rows]).value.mul_(values)
+            values = _activation(call, gate[rows]).mul_(values)
         y[rows] = values
         if out.stats is not None:
             out.stats[rows] = torch.cat([rstd, mean], 1) if call.centred else rstd
@@ -49,13 +50,14 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
         n = (x[rows].float() - call.stats[rows, 1:] if call.centred else x[rows].float()) * rstd
         g = grad_y[rows].float()
         if gate is not None and grad_gate is not None:
-            activation = _Activation(call, gate[rows])
-            grad_gate[rows] = g * _scaled(call, n, weight) * activation.slope()
-            g = (g * activation.value).to(eager_dtypes(call)[1]).float()
+            grad_gate[rows] = (
+                g * _scaled(call, n, weight) * _activation(call, gate[rows], slope=True)
+            )
+            g = (g * _activation(call, gate[rows])).to(eager_dtypes(call)[1]).float()
         bias_folds.add(rows, g)
         weight_folds.add(rows, g, n)
         if weight is not None:
-            g = g * weight
+            g = g * weight.float()
         along_n = n.mul_(_mean(g * n))
         grad = ((g - _mean(g) if call.centred else g) - along_n).mul_(rstd).to(x.dtype)
         torch.add(grad, 0.0 if grad_total is None else grad_total[rows], out=grad_x[rows])
@@ -65,14 +67,25 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
     bias_folds.finish()
 
 
-class _Activation:
-    def __init__(self, call: Normalize | NormalizeGrad, gate: Tensor) -> None:
-        z = gate.float().clamp(min=LOWEST_SIGMOID_ARGUMENT)
-        self.sigmoid, self.is_silu = Sigmoid(z), not call.sigmoid
-        self.value = self.sigmoid.times(z if self.is_silu else torch.ones_like(z))
+def _activation(call: Normalize | NormalizeGrad, gate: Tensor, slope: bool = False) -> Tensor:
+    """Its value or its slope. A CPU looks 16-bit gates up, which is several times as fast."""
+    if not gate.is_cpu or gate.dtype is torch.float32:
+        return _computed(gate, call.sigmoid, slope)
+    bits = gate.view(torch.uint16).int().reshape(-1)
+    return _table(gate.dtype, call.sigmoid, slope).index_select(0, bits).view(gate.shape)
 
-    def slope(self) -> Tensor:
-        return self.sigmoid.slope() if self.is_silu else self.value * (1.0 - self.value)
+
+@cache
+def _table(dtype: torch.dtype, is_sigmoid: bool, slope: bool) -> Tensor:
+    return _computed(torch.arange(2**16, device="cpu").short().view(dtype), is_sigmoid, slope)
+
+
+def _computed(gate: Tensor, is_sigmoid: bool, slope: bool) -> Tensor:
+    sigmoid = Sigmoid(z := gate.float().clamp(min=LOWEST_SIGMOID_ARGUMENT))
+    if not is_sigmoid:
+        return sigmoid.slope() if slope else sigmoid.times(z)
+    value = sigmoid.times(torch.ones_like(z))
+    return value * (1.0 - value) if slope else value
 
 
 class _Folds:
@@ -96,7 +109,7 @@ class _Folds:
 
 
 def _mean(values: Tensor) -> Tensor:
-    return divide(pairwise_sum(values)[:, None] + 0.0, values.shape[1])
+    return divide(pairwise_sum(values).unsqueeze(1) + 0.0, values.shape[1])
 
 
 def _parameter(
@@ -104,15 +117,18 @@ def _parameter(
 ) -> Tensor | None:
     if vector is None:
         return None
-    vector = vector.to(call.weight_dtype).float()
-    return vector + f32(offset) if f32(offset) else vector
+    if call.weight_dtype is not torch.float32:
+        vector = vector.to(call.weight_dtype)
+    return vector.float() + f32(offset) if f32(offset) else vector
 
 
 def _scaled(call: Normalize | NormalizeGrad, n: Tensor, weight: Tensor | None) -> Tensor:
     """In the dtype of its last rounding."""
     before, after = eager_dtypes(call)
     n = n.to(before)
-    return (n if weight is None else n.float() * weight).to(after)
+    if weight is not None:  # a product in 16 bits is the float32 one, rounded
+        n = n * weight if before is after is weight.dtype else n.float() * weight.float()
+    return n.to(after)
 
 
 def _rows(tensor: Tensor | None) -> Tensor | None:

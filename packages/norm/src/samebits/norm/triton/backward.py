@@ -1,26 +1,25 @@
 """Backward: one pass over the rows, and a small sum for the weight's and the bias's gradients."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from samebits.core.availability import interpreting
 from samebits.core.numerics.triton import pairwise_sum, rounded
 from samebits.core.triton import Kernel, RowsArgument, aligned_start
-from samebits.norm import contract
 from samebits.norm.calls import Gradients, NormalizeGrad
-from samebits.norm.limits import fill_gradients_without_rows
+from samebits.norm.plan import BLOCK_COLUMNS, FoldGrid, fill_gradients_without_rows, shared_memory
 from samebits.norm.triton.tiles import (
     activation,
     load_tile,
     load_vector,
     row_means,
     shared_arguments,
+    spread,
     store_tile,
 )
 
-MIN_TILE, PER_THREAD, STAGES = 4096, 16, 3
-SUM_COLUMNS = 16
+# The interpreter's time follows the number of programs.
+SUM_COLUMNS = 1024 if interpreting() else 16
 
 
 def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
@@ -28,16 +27,10 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
         return fill_gradients_without_rows(out)
     views = {"x": call.x, "gate": call.gate, "grad_y": call.grad_y, "grad_total": call.grad_total}
     arguments = shared_arguments(call, views, weight=call.weight)
-    width, tile = arguments["WIDTH"], max(arguments["PADDED"], MIN_TILE)
-    tile_rows, folds = min(tile // arguments["PADDED"], 128), contract.fold_count(width)
-    programs = -(-min(arguments["rows"], folds) // tile_rows)
-
-    def partials_of(grad: Tensor | None) -> Tensor | None:
-        return None if grad is None else grad.new_empty((programs, width), dtype=torch.float32)
-
-    weight_partials, bias_partials = partials_of(out.weight), partials_of(out.bias)
+    grid, tile = FoldGrid(call.x), max(arguments["PADDED"], BLOCK_COLUMNS)
+    weight_partials, bias_partials = grid.partials_of(out.weight), grid.partials_of(out.bias)
     _row_gradients(
-        (programs,),
+        (grid.blocks,),
         **arguments,
         stats=call.stats.contiguous(),
         grad_x=out.x,
@@ -45,23 +38,34 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
         grad_gate=out.gate,
         weight_partials=weight_partials,
         bias_partials=bias_partials,
-        ROWS=tile_rows,
-        FOLDS=folds,
-        STAGES=STAGES,
-        num_warps=min(tile // (32 * PER_THREAD), 16),
+        ROWS=grid.folds_per_block,
+        FOLDS=grid.folds,
+        STAGES=_stages(call, tile),
+        num_warps=min(tile // (32 * 16), 16),
     )
     if out.weight is not None or out.bias is not None:
         _sum_partials(
-            (-(-width // SUM_COLUMNS),),
+            (-(-grid.width // SUM_COLUMNS),),
             weight_partials=weight_partials,
             bias_partials=bias_partials,
-            count=programs,
+            count=grid.blocks,
             grad_weight=out.weight,
             grad_bias=out.bias,
-            WIDTH=width,
-            MOST=folds // tile_rows,
+            WIDTH=grid.width,
+            MOST=grid.folds // grid.folds_per_block,
             COLUMNS=SUM_COLUMNS,
         )
+
+
+def _stages(call: NormalizeGrad, tile: int) -> int:
+    """Each stage after the first holds a tile of every input in shared memory."""
+    if tile > 8192:  # the stages' addresses would spill
+        return 1
+    inputs = (call.x, call.gate, call.grad_y, call.grad_total, call.weight)
+    stage_bytes = tile * sum(x.itemsize for x in inputs if x is not None)
+    blocks_per_sm = 2 if tile == BLOCK_COLUMNS else 1
+    room = shared_memory(call.x.get_device()) // blocks_per_sm - 8192  # less the sums' scratch
+    return 1 + min(2, room // stage_bytes)
 
 
 @Kernel
@@ -72,7 +76,7 @@ def _row_gradients(
     grad_total: RowsArgument,
     weight: tl.tensor,
     stats: tl.tensor,
-    rows: tl.int64,
+    rows: tl.int32,
     weight_offset: tl.float32,
     grad_x: tl.tensor,
     narrow_grad_x: tl.tensor,
@@ -93,25 +97,24 @@ def _row_gradients(
 ) -> None:
     """Grid: one program for ROWS neighbouring folds. It walks their rows, and then adds them up."""
     column = tl.arange(0, PADDED)[None, :]
-    scale = 1.0
-    if weight is not None:
-        scale = load_vector(weight, column, WEIGHT_DTYPE, WIDTH, ALIGNED) + weight_offset
     weight_sums = tl.zeros((ROWS, PADDED), tl.float32)
     bias_sums = tl.zeros((ROWS, PADDED), tl.float32)
 
-    for first in tl.range(tl.program_id(0).to(tl.int64) * ROWS, rows, FOLDS, num_stages=STAGES):
-        row = first + tl.arange(0, ROWS)
+    for first in tl.range(tl.program_id(0) * ROWS, rows, FOLDS, num_stages=STAGES):
+        row = (first + tl.arange(0, ROWS)).to(tl.int64)
         exists = (row < rows)[:, None]
         mask = exists & (column < WIDTH)
         n = load_tile(x, row, column, mask, ALIGNED).to(tl.float32)
         g = load_tile(grad_y, row, column, mask, ALIGNED).to(tl.float32)
-        addend = 0.0
-        if grad_total is not None:
-            addend = load_tile(grad_total, row, column, mask, ALIGNED).to(tl.float32)
         rstd = tl.load(stats + row[:, None] * (1 + CENTRED), mask=exists, other=0.0)
         if CENTRED:
             n -= tl.load(stats + row[:, None] * 2 + 1, mask=exists, other=0.0)
         n *= rstd
+        scale, addend = 1.0, 0.0
+        if weight is not None:  # read for each row, since holding it would cost registers
+            scale = load_vector(weight, column, WEIGHT_DTYPE, WIDTH, ALIGNED) + weight_offset
+        if grad_total is not None:
+            addend = load_tile(grad_total, row, column, mask, ALIGNED).to(tl.float32)
         if gate is not None:
             value, slope = activation(load_tile(gate, row, column, mask, ALIGNED), SIGMOID)
             scaled = rounded(rounded(n, BEFORE) * scale, AFTER)
@@ -120,9 +123,9 @@ def _row_gradients(
         weight_sums += g * n  # a row past the end adds zeros
         bias_sums += g
         g *= scale
-        along_n = n * row_means(g * n, column, WIDTH)
+        along_n = n * spread(row_means(g * n, column, WIDTH), g)
         if CENTRED:
-            g -= row_means(g, column, WIDTH)
+            g -= spread(row_means(g, column, WIDTH), g)
         grad = rounded((g - along_n) * rstd, grad_x.dtype.element_ty) + addend
         store_tile(grad_x, row, column, grad, mask, WIDTH, ALIGNED)
         store_tile(narrow_grad_x, row, column, grad, mask, WIDTH, ALIGNED)

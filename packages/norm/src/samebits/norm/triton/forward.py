@@ -11,10 +11,11 @@ from samebits.norm.triton.tiles import (
     load_vector,
     row_means,
     shared_arguments,
+    spread,
     store_tile,
 )
 
-MIN_TILE, PER_THREAD = 2048, 32
+MIN_TILE = 2048
 
 
 def normalize(call: Normalize, out: Normalized) -> None:
@@ -24,6 +25,7 @@ def normalize(call: Normalize, out: Normalized) -> None:
     arguments = shared_arguments(call, views, weight=call.weight, bias=call.bias)
     tile = max(arguments["PADDED"], MIN_TILE)
     tile_rows = tile // arguments["PADDED"]
+    per_thread = 32 if call.gate is None else 16  # the sigmoid needs registers
     _normalize(
         (-(-arguments["rows"] // tile_rows),),
         **arguments,
@@ -32,7 +34,7 @@ def normalize(call: Normalize, out: Normalized) -> None:
         total=out.total,
         stats=out.stats,
         ROWS=tile_rows,
-        num_warps=min(tile // (32 * PER_THREAD), 32),
+        num_warps=min(tile // (32 * per_thread), 16),
     )
 
 
@@ -73,9 +75,9 @@ def _normalize(
 
     if CENTRED:
         mean = row_means(values, column, WIDTH)
-        values -= mean
+        values -= spread(mean, values)
     rstd = divide(1.0, sqrt(row_means(values * values, column, WIDTH) + eps))
-    values = rounded(values * rstd, BEFORE)
+    values = rounded(values * spread(rstd, values), BEFORE)
     if weight is not None:
         values *= load_vector(weight, column, WEIGHT_DTYPE, WIDTH, ALIGNED) + weight_offset
     if bias is not None:
@@ -85,6 +87,6 @@ def _normalize(
     store_tile(y, row, column, values, mask, WIDTH, ALIGNED)
 
     if stats is not None:
-        tl.store(stats + row[:, None] * (1 + CENTRED), rstd, mask=exists)
+        tl.store(stats + row[:, None] * (1 + CENTRED), tl.reshape(rstd, (ROWS, 1)), mask=exists)
         if CENTRED:
-            tl.store(stats + row[:, None] * 2 + 1, mean, mask=exists)
+            tl.store(stats + row[:, None] * 2 + 1, tl.reshape(mean, (ROWS, 1)), mask=exists)

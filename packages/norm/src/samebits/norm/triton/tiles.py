@@ -11,7 +11,6 @@ from samebits.core.numerics.triton import (
     LOWEST_SIGMOID_ARGUMENT,
     divide,
     max_nan,
-    pairwise_sum,
     rounded,
     times_sigmoid,
 )
@@ -54,7 +53,15 @@ def load_tile(
     view: RowsArgument, row: tl.tensor, column: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     """In the stored type, with +0 outside the mask."""
-    return tl.load(row_start(view, row, ALIGNED)[:, None] + column, mask=mask, other=0.0)
+    return _load(row_start(view, row, False)[:, None], column, mask, ALIGNED)
+
+
+@triton.jit
+def _load(start: tl.tensor, column: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    addresses = start + column
+    if ALIGNED:  # a hint on the rows' starts alone is lost when a loop is pipelined
+        addresses = tl.multiple_of(addresses, (16, 16))
+    return tl.load(addresses, mask=mask, other=0.0)
 
 
 @triton.jit
@@ -81,16 +88,34 @@ def load_vector(
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """The weight or bias, rounded to DTYPE."""
-    values = tl.load(aligned_start(data, 0, ALIGNED) + column, mask=column < WIDTH, other=0.0)
-    return rounded(values.to(tl.float32), DTYPE)
+    return rounded(_load(data, column, column < WIDTH, ALIGNED).to(tl.float32), DTYPE)
 
 
 @triton.jit
 def row_means(values: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`[rows, 1]`."""
+    """`[rows, 1, 1, ...]`, with an axis for each bit of a column's number. See `spread`."""
     if values.shape[1] > WIDTH:
         values = tl.where(column < WIDTH, values, 0.0)
-    return divide(tl.trans(pairwise_sum(tl.trans(values))) + 0.0, WIDTH * 1.0)
+    BITS: tl.constexpr = _log2(values.shape[1])
+    values = tl.reshape(values, [values.shape[0]] + [2] * BITS)
+    for axis in tl.static_range(BITS, 0, -1):  # neighbours first, as in `pairwise_sum`
+        values = tl.sum(values, axis, keep_dims=True)
+    return divide(values + 0.0, WIDTH * 1.0)
+
+
+@triton.jit
+def spread(per_row: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Repeats what came from `row_means` along each row, in the layout that the tile had.
+
+    Broadcast from `[rows, 1]`, it can make the compiler give every thread a copy of the whole row.
+    """
+    bits = tl.broadcast_to(per_row, [like.shape[0]] + [2] * _log2(like.shape[1]))
+    return tl.reshape(bits, like.shape)
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
 
 
 @triton.jit
