@@ -118,7 +118,7 @@ def test_queries_before_the_first_key_give_zeros(causal_options, backend, run):
 
 @pytest.mark.interpreted
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("rows", "keys"), [((0, 5), 5), ((2, 0), 5), ((2, 5), 0), ((2, 0), 0)])
+@pytest.mark.parametrize(("rows", "keys"), [((0, 5), 5), ((2, 0), 5), ((2, 0), 0), ((2, 5), 0)])
 def test_empty_inputs_give_zeros(rows, keys, options, backend, run):
     inputs = run.sample(rows, keys, **options)
     results = run.both(inputs)

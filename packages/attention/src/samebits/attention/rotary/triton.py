@@ -16,13 +16,12 @@ from samebits.core.triton import (
     next_power_of_2,
     row_and_tile,
     row_offsets,
-    row_start,
     rows_argument,
     undisguised,
+    whole_vectors,
 )
 
 _TILE = 1024  # elements of a load: a vector for each thread
-_HEADS = 4  # which share a load of the tables
 
 
 class _Heads(NamedTuple):
@@ -42,9 +41,10 @@ def rope(call: Rotate, out: Rotated, sign: float = 1.0) -> None:
         return
     x, (heads, size), pairs = as_tokens(call.x), call.x.shape[-2:], call.cos.shape[-1]
     cos, sin = table_rows(call.cos, call.x), table_rows(call.sin, call.x)
-    tokens = max(_TILE // next_power_of_2(pairs), 1)
+    tokens = max(_TILE // next_power_of_2(2 * pairs), 1)
+    group = 4 if call.interleaved else 1  # heads that share a load of the tables
     _rope(
-        (-(-cos.rows // tokens) * -(-heads // _HEADS),),
+        (-(-cos.rows // tokens) * -(-heads // group),),
         x=_Heads(rows_argument(x.first_heads), disguised(x.head_stride)),
         cos_rows=rows_argument(cos),
         sin_rows=rows_argument(sin),
@@ -57,7 +57,7 @@ def rope(call: Rotate, out: Rotated, sign: float = 1.0) -> None:
         PAIRS_TILE=next_power_of_2(pairs),
         REST_TILE=next_power_of_2(max(size - 2 * pairs, 1)),
         TOKENS=tokens,
-        HEADS=_HEADS,
+        HEADS=group,
         INTERLEAVED=call.interleaved,
         ALIGNED=x.aligned,
         TABLES_ALIGNED=cos.aligned and sin.aligned,
@@ -122,19 +122,15 @@ def _rope(
     tile, group = row_and_tile(tl.cdiv(heads, HEADS))
     tokens = tile * TOKENS + tl.arange(0, TOKENS)
     real, pairs = (tokens < count)[:, None], tl.arange(0, PAIRS_TILE)[None, :]
-    cos = tl.load(
-        row_start(cos_rows, tokens, TABLES_ALIGNED)[:, None] + pairs, real & (pairs < PAIRS)
+    in_table = real & (pairs < PAIRS)
+    cos = tl.load(_starts(cos_rows, tokens, 0, TABLES_ALIGNED) + pairs, in_table).to(tl.float32)
+    sin = (
+        tl.load(_starts(sin_rows, tokens, 0, TABLES_ALIGNED) + pairs, in_table).to(tl.float32)
+        * sign
     )
-    sin = tl.load(
-        row_start(sin_rows, tokens, TABLES_ALIGNED)[:, None] + pairs, real & (pairs < PAIRS)
-    )
-    cos, sin = cos.to(tl.float32), sin.to(tl.float32) * sign
-    starts = row_offsets(x.first, tokens)
     for at in tl.static_range(HEADS):
         head = group * HEADS + at
-        source = aligned_start(x.first.data, starts + head * undisguised(x.stride), ALIGNED)[
-            :, None
-        ]
+        source = _starts(x.first, tokens, head * undisguised(x.stride), ALIGNED)
         target = aligned_start(result, (tokens * heads + head) * SIZE, ALIGNED)[:, None]
         present = real & (head < heads)
         if INTERLEAVED:
@@ -176,8 +172,10 @@ def _write_kv(
     tokens, channels = tile * TOKENS + tl.arange(0, TOKENS), tl.arange(0, SIZE_TILE)[None, :]
     real = (tokens < count)[:, None] & (channels < SIZE)
     slot = tl.load(slots + tokens, tokens < count, other=-1).to(tl.int64)
-    keys = tl.load(_head_starts(k, tokens, head, ALIGNED) + channels, real)
-    values = tl.load(_head_starts(v, tokens, head, ALIGNED) + channels, real)
+    keys = tl.load(_starts(k.first, tokens, head * undisguised(k.stride), ALIGNED) + channels, real)
+    values = tl.load(
+        _starts(v.first, tokens, head * undisguised(v.stride), ALIGNED) + channels, real
+    )
     kept = real & ((slot >= 0) & (slot < pages * page_size))[:, None]
     page = slot // page_size
     row = slot - page * page_size
@@ -186,9 +184,13 @@ def _write_kv(
 
 
 @triton.jit
-def _head_starts(x: _Heads, tokens: tl.tensor, head: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    offsets = row_offsets(x.first, tokens) + head * undisguised(x.stride)
-    return aligned_start(x.first.data, offsets, ALIGNED)[:, None]
+def _starts(
+    rows: RowsArgument, tokens: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """The tokens' addresses, as a column."""
+    return (
+        rows.data + whole_vectors(row_offsets(rows, tokens) + offset, rows.data, ALIGNED)[:, None]
+    )
 
 
 @triton.jit
