@@ -6,7 +6,7 @@ So the queries' and the keys' kernels each compute the weights again, and nothin
 import triton
 import triton.language as tl
 
-from samebits.attention.triton.rows import Strided, afresh, divided, load_rows, store_rows
+from samebits.attention.triton.rows import Strided, afresh, divided, integer, load_rows, store_rows
 from samebits.attention.triton.sequences import (
     Sequence,
     Sequences,
@@ -16,7 +16,6 @@ from samebits.attention.triton.sequences import (
     clear_padding,
     filled_rows,
     find_block,
-    integer,
     keys_of_block,
     keys_seen,
     sequence_at,

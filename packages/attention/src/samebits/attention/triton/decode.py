@@ -15,7 +15,9 @@ from samebits.attention.triton.rows import (
     Strided,
     afresh,
     divided,
+    integer,
     load_rows,
+    pages_of,
     store_rows,
 )
 from samebits.attention.triton.sequences import (
@@ -23,7 +25,6 @@ from samebits.attention.triton.sequences import (
     Sequence,
     Sequences,
     filled_rows,
-    integer,
     keys_seen,
     read_index,
     sequence_at,
@@ -58,10 +59,7 @@ def decode_kernel(
     sequences: Sequences,
     first_sequence: tl.int32,
     dropped_keys: Indices,
-    block_table: tl.tensor,
-    table_stride: tl.int64,
-    page_size: tl.int32,
-    pool_pages: tl.int32,
+    block_table: Pages,
     kv_heads: tl.int32,
     ratio: tl.int32,
     head_size: tl.int32,
@@ -76,7 +74,7 @@ def decode_kernel(
 ) -> None:
     """Grid: any size. The programs take turns at slots x KV heads x blocks of their query heads.
 
-    The first also writes the workspace's table: each sequence's first slot, and its slots for each query.
+    The first also writes the table: each sequence's first slot, and its slots for each query.
     """
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
@@ -106,7 +104,7 @@ def decode_kernel(
         start, end = keys_seen(sequences, sequence, query)
         pages = None
         if block_table is not None:
-            pages = Pages(block_table + s * table_stride, page_size, pool_pages)
+            pages = pages_of(block_table, s)
         first_head = kv_head * ratio + head_block * BLOCK_M
         heads = tl.minimum(ratio - head_block * BLOCK_M, BLOCK_M)
         own = slot * kv_heads * ratio + first_head

@@ -27,7 +27,7 @@ from samebits.attention.triton.decode import (
     fold_kernel,
 )
 from samebits.attention.triton.prefill import CHANNELS_A_LAUNCH, prefill_kernel
-from samebits.attention.triton.rows import strided_argument
+from samebits.attention.triton.rows import pages_argument, strided_argument
 from samebits.attention.triton.sequences import count_blocks, indices_argument, sequences_argument
 from samebits.attention.triton.softmax import SEGMENT
 from samebits.core.assembly import check_assembly
@@ -36,7 +36,6 @@ from samebits.core.cuda import multiprocessors
 from samebits.core.triton import Kernel, next_power_of_2
 
 WORKSPACE_BYTES = 32 * 2**20  # unless one slot for each decoded query needs more
-DECODE_PROGRAMS_AN_SM = 2
 _MOST_DECODED = 16
 _MOST_ROWS = 2**30 - 2**10  # the kernels add two counts of rows in int32
 
@@ -59,13 +58,15 @@ def attention(call: Attention, out: Attended) -> None:
         out.result.zero_()
         out.lse.fill_(torch.inf)
         return
-    table, most_decoded = call.block_table, choose_most_decoded(call)
+    pages, most_decoded = None, choose_most_decoded(call)
+    if call.block_table is not None:
+        pages = pages_argument(call.block_table, *call.k.shape[:2])
+        if len(call.k) == 0:  # the kernels read page 0 in the place of a bad one
+            page = call.k.new_zeros(1, *call.k.shape[1:])
+            call = call._replace(k=page, v=page)
     inputs = _inputs(call) | {
         "dropped_keys": indices_argument(call.dropped_keys),
-        "block_table": table,
-        "table_stride": 0 if table is None else table.stride(0),
-        "page_size": call.k.shape[1],
-        "pool_pages": call.k.shape[0],
+        "block_table": pages,
         "most_decoded": most_decoded,
     }
     outputs = {"result": strided_argument(out.result), "lse": out.lse, "sinks": call.sinks}
@@ -102,7 +103,7 @@ def _decode(call: Attention, inputs: dict[str, Any], outputs: dict[str, Any]) ->
     affordable = WORKSPACE_BYTES // (heads * block_d * 4)
     slots = max(queries, min(queries * (keys // SEGMENT.value + 2), affordable))
     items = slots * inputs["kv_heads"] * -(-inputs["ratio"] // tile.rows)
-    programs = min(items, DECODE_PROGRAMS_AN_SM * multiprocessors(call.q.get_device()))
+    programs = min(items, tile.resident * multiprocessors(call.q.get_device()))
     partials = slots * heads + programs * min(inputs["ratio"], tile.rows)
     overlap = not interpreting() and tiles.capability(call.q.get_device()) >= 9
     shapes = (partials, partials, (partials, block_d))
@@ -205,7 +206,7 @@ def _launch(kernel: Kernel, programs: int, tile: tiles.Tile, **arguments: Any) -
         STAGES=tile.stages,
         num_warps=tile.warps,
         num_stages=1,  # the loops that gain from more say so
-        maxnreg=255,  # else ptxas may spill, to fit blocks that shared memory has no room for
+        maxnreg=min(2048 // (tile.warps * tile.resident) // 8 * 8, 255),
     )
     if tile.rows >= 64 > tile.step:
         check_assembly(binary)

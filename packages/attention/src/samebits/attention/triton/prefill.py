@@ -8,7 +8,9 @@ from samebits.attention.triton.rows import (
     afresh,
     divided,
     from_channel,
+    integer,
     load_rows,
+    pages_of,
     store_rows,
 )
 from samebits.attention.triton.sequences import (
@@ -19,7 +21,6 @@ from samebits.attention.triton.sequences import (
     clear_padding,
     filled_rows,
     find_block,
-    integer,
     keys_of_block,
     keys_seen,
     read_index,
@@ -43,10 +44,7 @@ def prefill_kernel(
     sinks: tl.tensor,
     sequences: Sequences,
     dropped_keys: Indices,
-    block_table: tl.tensor,
-    table_stride: tl.int64,
-    page_size: tl.int32,
-    pool_pages: tl.int32,
+    block_table: Pages,
     kv_heads: tl.int32,
     ratio: tl.int32,
     head_size: tl.int32,
@@ -86,7 +84,7 @@ def prefill_kernel(
     dropped = (read_index(dropped_keys, s, 0) & (SEGMENT - 1)).to(tl.int32)
     pages = None
     if block_table is not None:
-        pages = Pages(block_table + s * table_stride, page_size, pool_pages)
+        pages = pages_of(block_table, s)
     # Every row sees all of the inner tiles. Those before and after them need a mask.
     first_tile, end_tile = (start + dropped) // BLOCK_N, tl.cdiv(end + dropped, BLOCK_N)
     first_inner = tl.cdiv(shared_start + dropped, BLOCK_N)

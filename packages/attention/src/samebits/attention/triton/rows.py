@@ -26,11 +26,21 @@ class Strided(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """One sequence's row of the block table."""
+    """A block table. As a kernel argument its integers are disguised, and `pages_of` reads it."""
 
     table: Any
-    size: Any
+    stride: Any
     pool: Any  # the number of pages
+    size: Any
+    # Below 2^30, `key // size` is `key * reciprocal >> shift`, which is two instructions.
+    reciprocal: Any
+    shift: Any
+
+
+def pages_argument(table: Tensor, pool: int, size: int) -> Pages:
+    shift = 30 + (size - 1).bit_length()
+    numbers = (table.stride(0), pool, size, -(-(1 << shift) // size), shift)
+    return Pages(table, *map(disguised, numbers))
 
 
 def strided_argument(x: Tensor) -> Strided:
@@ -38,6 +48,11 @@ def strided_argument(x: Tensor) -> Strided:
     if not starts_rows_on_vectors(x) or max(x.stride()) >= 2**32 * VECTOR.value:
         x = x.clone(memory_format=torch.contiguous_format)
     return Strided(x, *(disguised(stride // VECTOR.value) for stride in x.stride()[:3]))
+
+
+@triton.jit
+def integer(value: tl.tensor) -> tl.tensor:
+    return undisguised(value).to(tl.int32)
 
 
 @triton.jit
@@ -70,7 +85,7 @@ def row_addresses(
 @triton.jit
 def _wide(x: tl.tensor) -> tl.tensor:
     """As int64, with an upper half of 0: then a product of two is one instruction."""
-    return x.to(tl.uint32).to(tl.int64)
+    return tl.cast(x, tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -108,43 +123,41 @@ def store_rows(
 
 
 @triton.jit
+def pages_of(pages: Pages, s: tl.tensor) -> Pages:
+    """Sequence `s`'s row of the table."""
+    return Pages(
+        pages.table + s * undisguised(pages.stride),
+        0,
+        integer(pages.pool),
+        integer(pages.size),
+        integer(pages.reciprocal),
+        integer(pages.shift),
+    )
+
+
+@triton.jit
 def locate_keys(
-    pages: Pages,
-    first: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    KEYS: tl.constexpr,
-    SYNC: tl.constexpr,
+    pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
     """For a tile: each key's page, its row there, whether that page is in the pool, and if all are.
 
-    It reads only the entries of the keys from `start` to `end`; the others get one of those.
+    Page 0 stands for a bad one. Only the entries of keys from `start` to `end` are read; with an
+    `end` of None, all of them.
     """
-    run = tl.arange(0, KEYS) // _RUN
+    run_of_key = tl.arange(0, KEYS) // _RUN
     page, row = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
     present, all_present = tl.zeros((KEYS,), tl.int1), tl.full((), True, tl.int1)
-    if SYNC:
-        if start < end:
-            for each in tl.static_range(KEYS // _RUN):
-                key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
-                index = divided(key, pages.size)[0]
-                entry = tl.load(pages.table + index)
-                in_pool = (entry >= 0) & (entry < pages.pool)
-                page = tl.where(run == each, entry.to(tl.int32), page)
-                row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
-                present, all_present = (
-                    tl.where(run == each, in_pool, present),
-                    all_present & in_pool,
-                )
-    else:
-        for each in tl.static_range(KEYS // _RUN):
-            key = tl.minimum(tl.maximum(first + each * _RUN, start), end - 1)
-            index = divided(key, pages.size)[0]
-            entry = tl.load(pages.table + index, start < end, 0)
-            in_pool = ((entry >= 0) & (entry < pages.pool)) | (start >= end)
-            page = tl.where(run == each, entry.to(tl.int32), page)
-            row = tl.where(run == each, first + each * _RUN - index * pages.size, row)
-            present, all_present = tl.where(run == each, in_pool, present), all_present & in_pool
+    for run in tl.static_range(KEYS // _RUN):
+        key = first + run * _RUN
+        index = (_wide(key) * _wide(pages.reciprocal) >> pages.shift).to(tl.int32)
+        if end is None:
+            entry = tl.load(pages.table + index)
+        else:
+            entry = tl.load(pages.table + index, (key + _RUN > start) & (key < end), 0)
+        in_pool = (entry >= 0) & (entry < pages.pool)
+        page = tl.where(run_of_key == run, tl.where(in_pool, entry, 0).to(tl.int32), page)
+        row = tl.where(run_of_key == run, key - index * pages.size, row)
+        present, all_present = tl.where(run_of_key == run, in_pool, present), all_present & in_pool
     return page, row + tl.arange(0, KEYS) % _RUN, present, all_present
 
 

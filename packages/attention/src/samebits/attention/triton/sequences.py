@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.attention.calls import Attention, AttentionGrad, count_key_rows, count_sequences
-from samebits.attention.triton.rows import Strided, divided, store_rows
+from samebits.attention.triton.rows import Strided, divided, integer, store_rows
 from samebits.core.numerics.triton import INF
 from samebits.core.triton import disguised, undisguised
 
@@ -62,11 +62,6 @@ def count_blocks(call: Attention | AttentionGrad, rows: int, block: int) -> int:
     """The blocks that `find_block` numbers. Each packed sequence may cut one in two."""
     blocks, sequences = -(-rows // block), count_sequences(call)
     return blocks + sequences if call.packed else blocks * sequences
-
-
-@triton.jit
-def integer(value: tl.tensor) -> tl.tensor:
-    return undisguised(value).to(tl.int32)
 
 
 @triton.jit

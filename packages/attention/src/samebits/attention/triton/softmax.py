@@ -93,7 +93,9 @@ def attend(
     BLOCK_V: tl.constexpr = segment[2].shape[1]
     MASKED: tl.constexpr = seen is not None
     PER_ROW: tl.constexpr = MASKED and len(seen[0].shape) == 1
-    for tile in tl.range(first_tile, end_tile, num_stages=STAGES, disable_licm=MASKED):
+    # Triton shares its stages between the block table's loads and those that they lead to.
+    DEPTH: tl.constexpr = STAGES if pages is None else 2 * STAGES - 1
+    for tile in tl.range(first_tile, end_tile, num_stages=DEPTH, disable_licm=MASKED):
         first_key = tile * BLOCK_N - keys.dropped
         key = first_key + tl.arange(0, BLOCK_N)
         wanted = tl.full((BLOCK_N,), True, tl.int1)
@@ -101,13 +103,14 @@ def attend(
             wanted = between(key, keys.start, keys.end)
         batch, row, present, tile_scale = keys.batch, keys.first_row + key, wanted, scale
         if pages is not None:
+            end = keys.end if MASKED else None
             batch, row, present, all_present = locate_keys(
-                pages, first_key, keys.start, keys.end, BLOCK_N, STAGES < 5
+                pages, first_key, keys.start, end, BLOCK_N
             )
             if not PER_ROW:
-                present, tile_scale = all_present, tl.where(all_present, scale, nan())
-        k = load_rows(keys.k, batch, row, keys.head, wanted & present, keys.head_size, BLOCK_D)
-        v = load_rows(keys.v, batch, row, keys.head, wanted & present, keys.value_size, BLOCK_V)
+                tile_scale = tl.where(all_present, scale, nan())
+        k = load_rows(keys.k, batch, row, keys.head, wanted, keys.head_size, BLOCK_D)
+        v = load_rows(keys.v, batch, row, keys.head, wanted, keys.value_size, BLOCK_V)
         if PER_ROW:
             # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
             spoiled = tl.where(present, _nan_unless_finite(v), nan())

@@ -11,6 +11,7 @@ class Tile(NamedTuple):
     step: int  # rows of the other side that it reads at a time
     warps: int
     stages: int
+    resident: int = 1  # programs that share an SM's registers
 
 
 class Tiles(NamedTuple):
@@ -23,12 +24,20 @@ class Tiles(NamedTuple):
 
 
 HOPPER = {
-    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
-    256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3)),
+    64: Tiles(
+        Tile(64, 64, 4, 3, 3), Tile(64, 64, 4, 3, 2), Tile(64, 64, 4, 3, 3), Tile(64, 64, 4, 3, 2)
+    ),
+    128: Tiles(
+        Tile(128, 64, 8, 3), Tile(64, 64, 4, 3, 2), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)
+    ),
+    256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 8, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3)),
 }
 # These fit the 99 KiB of shared memory that a block has on sm_86, sm_89 and sm_120.
-OTHERS = HOPPER
+OTHERS = {
+    64: Tiles(Tile(64, 32, 4, 3), Tile(16, 32, 4, 4, 2), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
+    128: Tiles(Tile(128, 32, 8, 3), Tile(16, 32, 4, 4, 2), Tile(128, 32, 8, 2), Tile(64, 16, 4, 3)),
+    256: Tiles(Tile(64, 32, 4, 3), Tile(16, 32, 4, 3), Tile(64, 16, 4, 2), Tile(32, 16, 4, 3)),
+}
 
 
 def tiles_for(device: int, block_d: int) -> Tiles:
