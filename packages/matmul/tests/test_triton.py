@@ -1,5 +1,7 @@
 """The Triton backend's tiles, and what it hands to its kernels."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from samebits.core.cuda import multiprocessors
 from samebits.core.testing import assert_same_bits
 from samebits.core.triton import Kernel
 from samebits.matmul import grouped_linear, linear
-from samebits.matmul.triton import tiles
+from samebits.matmul.triton import tiles, tma
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EVERY_TILE = [
@@ -33,6 +35,68 @@ def test_every_tile_gives_the_same_bits(tile, dtype, n, device, make, differenti
     )
     monkeypatch.setattr(tiles, "choose_tile", lambda problem: tiles.fitted(tile, problem))
     assert_same_bits(differentiate(linear, *inputs, **options, backend="triton"), expected)
+
+
+@pytest.fixture
+def with_tma(monkeypatch):
+    """Whether each launch used it. All get the smallest tile that can."""
+    used, launch = [], Kernel.__call__
+
+    def spy(kernel, grid, /, **named):
+        used.append(named["TMA"])
+        return launch(kernel, grid, **named)
+
+    monkeypatch.setattr(Kernel, "__call__", spy)
+    tile = next(tile for tile in tiles.TILES if tile[:2] == (64, 64))
+    monkeypatch.setattr(tiles, "choose_tile", lambda problem: tiles.fitted(tile, problem))
+    return used
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tma_has_the_bits_of_pointers(transposed, make, differentiate, with_tma, monkeypatch):
+    x, weight, offsets, upstream = make(
+        (70,), (3, 72, 80), transposed=transposed, offsets=(1, 4, 4, 69)
+    )
+    x, weight = x[:, 8:], weight[..., 8:]
+    ragged = x.clone()
+    ragged[0] = ragged[69] = torch.nan  # in no group, but in a group's tile
+
+    def run():
+        options = {"upstream": upstream, "out_dtype": FP32, "backend": "triton"}
+        dense = differentiate(linear, x, weight[1], **options)
+        return dense + differentiate(grouped_linear, ragged, weight, offsets, **options)
+
+    results = run()
+    assert with_tma == [True] * 5 + [False]  # a group's weight gradient has pointers
+    assert all(result.isfinite().all() for result in results)
+    monkeypatch.setattr(tma, "_has_tma", lambda _: False)
+    assert_same_bits(run(), results)
+    assert not any(with_tma[6:])
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda x, weight: (x[:, :3], weight), id="two strides"),
+        pytest.param(lambda x, weight: (x[0, 0].expand(5, -1), weight), id="repeated rows"),
+        pytest.param(lambda x, weight: (x, weight[0].expand(16, -1)), id="repeated columns"),
+    ],
+)
+def test_views_that_tma_cannot_describe_use_pointers(view, make, with_tma):
+    inputs = view(*make((2, 4), (16, 24))[:2])
+    copies = [tensor.contiguous() for tensor in inputs]
+    assert_same_bits(linear(*inputs, backend="triton"), linear(*copies, backend="triton"))
+    assert with_tma == [False, True]
+
+
+@pytest.mark.gpu
+def test_a_new_thread_can_make_descriptors(make, with_tma):
+    x, weight, _ = make((64,), (64, 64))
+    expected = linear(x, weight, backend="triton")
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(linear, x, weight, backend="triton").result(), expected)
+    assert with_tma == [True, True]
 
 
 def test_tiles_past_the_first_group_of_rows(device, make, monkeypatch):

@@ -1,4 +1,7 @@
-"""Two GEMM kernels: one sums over a row's elements, and one over rows."""
+"""Two GEMM kernels: one sums over a row's elements, and one over rows.
+
+With TMA, the two operands are tensor descriptors in place of pointers. Both ways load zeros past k.
+"""
 
 import triton
 import triton.language as tl
@@ -22,6 +25,7 @@ def linear_kernel(
     n: tl.int32,
     k: tl.int32,
     TRANSPOSED: tl.constexpr,
+    TMA: tl.constexpr,
     ALIGNED: tl.constexpr,
     OUT_ALIGNED: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -31,7 +35,7 @@ def linear_kernel(
 ) -> None:
     """Grid: one program a tile of `x @ weight.T + bias`. With offsets, some programs are spare."""
     tile, start, stop = tl.program_id(0), 0, m
-    weight_start, bias_start, bias_width = 0, 0, n
+    expert, weight_start, bias_start, bias_width = 0, 0, 0, n
     if offsets is not None:
         expert, tile, start, stop = _find_group(
             offsets, experts, m, tl.cdiv(n, BLOCK_N), BLOCK_E, BLOCK_M
@@ -41,18 +45,29 @@ def linear_kernel(
         weight_start, bias_start = expert * expert_stride, expert.to(tl.int64) * n
         in_a_group = (expert >= 0) & (expert < experts)  # else the tile sums nothing
         k, bias_width = tl.where(in_a_group, k, 0), tl.where(in_a_group, n, 0)
-    row, column = _tile_indices(tile, stop - start, n, BLOCK_M, BLOCK_N)
-    row += start
+    top, left = _tile_corner(tile, stop - start, n, BLOCK_M, BLOCK_N)
+    top += start
+    row, column = _tile_indices(top, left, BLOCK_M, BLOCK_N)
 
-    x_rows = row_offsets(x, row.to(tl.int64))
+    if not TMA:
+        x_rows = row_offsets(x, row.to(tl.int64))
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(k, BLOCK_K)):
-        a_k, b_k = _step_indices(step, BLOCK_K)
-        a = _load(x.data, x_rows, row < stop, a_k, k, ALIGNED)
-        if TRANSPOSED:
-            b = _load(weight, weight_start + b_k * weight_stride, b_k < k, column, n, ALIGNED)
+    for step in range(_steps(k, offsets, BLOCK_K)):
+        first_k = step * BLOCK_K
+        if TMA:  # the next group's rows come too, and reach only sums that aren't stored
+            a = x.load([top, first_k])
+            if TRANSPOSED:
+                b = weight.load([expert, first_k, left]).reshape(BLOCK_K, BLOCK_N)
+            else:
+                b = weight.load([expert, left, first_k]).reshape(BLOCK_N, BLOCK_K).T
         else:
-            b = _load(weight, weight_start + column * weight_stride, column < n, b_k, k, ALIGNED)
+            b_k, a_k = _tile_indices(first_k, first_k, BLOCK_K, BLOCK_K)
+            a = _load(x.data, x_rows, row < stop, a_k, k, ALIGNED)
+            if TRANSPOSED:
+                b = _load(weight, weight_start + b_k * weight_stride, b_k < k, column, n, ALIGNED)
+            else:
+                starts = weight_start + column * weight_stride
+                b = _load(weight, starts, column < n, b_k, k, ALIGNED)
         acc = tl.dot(a, b, acc, input_precision="ieee")
 
     if bias is not None:
@@ -72,6 +87,7 @@ def sum_over_rows_kernel(
     m: tl.int32,
     n: tl.int32,
     rows: tl.int32,
+    TMA: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -86,17 +102,22 @@ def sum_over_rows_kernel(
     if offsets is not None:
         start = _clamped(tl.load(offsets + group), 0, rows)
         count = _clamped(tl.load(offsets + group + 1), start, rows) - start
-    row, column = _tile_indices(tl.program_id(0) % tiles, m, n, BLOCK_M, BLOCK_N)
+    top, left = _tile_corner(tl.program_id(0) % tiles, m, n, BLOCK_M, BLOCK_N)
+    row, column = _tile_indices(top, left, BLOCK_M, BLOCK_N)
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(count, BLOCK_K)):
-        a_k, b_k = _step_indices(step, BLOCK_K)
-        if a is None:
-            left = tl.full((BLOCK_M, BLOCK_K), 1.0, tl.float32).to(b.dtype.element_ty)
+    for step in range(_steps(count, offsets, BLOCK_K)):
+        first_k = step * BLOCK_K
+        if TMA:
+            a_tile, b_tile = a.load([first_k, top]).T, b.load([first_k, left])
         else:
-            left = _load(a, (start + a_k) * a_stride, a_k < count, row, m, ALIGNED)
-        right = _load(b, (start + b_k) * b_stride, b_k < count, column, n, ALIGNED)
-        acc = tl.dot(left, right, acc, input_precision="ieee")
+            b_k, a_k = _tile_indices(first_k, first_k, BLOCK_K, BLOCK_K)
+            if a is None:
+                a_tile = tl.full((BLOCK_M, BLOCK_K), 1.0, tl.float32).to(b.dtype.element_ty)
+            else:
+                a_tile = _load(a, (start + a_k) * a_stride, a_k < count, row, m, ALIGNED)
+            b_tile = _load(b, (start + b_k) * b_stride, b_k < count, column, n, ALIGNED)
+        acc = tl.dot(a_tile, b_tile, acc, input_precision="ieee")
 
     target, inside = _block(out, (group.to(tl.int64) * m + row) * n, row < m, column, n, ALIGNED)
     tl.store(target, acc, inside)
@@ -132,28 +153,35 @@ def _find_group(
 
 
 @triton.jit
+def _steps(k: tl.tensor, offsets: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Only a group's sum can be empty. Unless ptxas sees that, it may serialise the wgmmas."""
+    steps = tl.cdiv(k, BLOCK_K)
+    if offsets is None:
+        steps = tl.maximum(steps, 1)
+    return steps
+
+
+@triton.jit
 def _clamped(offset: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(offset, low), high).to(tl.int32)
 
 
 @triton.jit
-def _tile_indices(
+def _tile_corner(
     tile: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """A tile's rows and columns. Tiles are numbered down GROUP_M rows of them, then across."""
+    """A tile's first row and column. Tiles are numbered down GROUP_M rows of them, then across."""
     per_group = GROUP_M * tl.cdiv(n, BLOCK_N)
     first, in_group = tile // per_group * GROUP_M, tile % per_group
     height = tl.minimum(tl.cdiv(m, BLOCK_M) - first, GROUP_M)
-    row = (first + in_group % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column = in_group // height * BLOCK_N + tl.arange(0, BLOCK_N)
-    return row[:, None], column[None, :]
+    return (first + in_group % height) * BLOCK_M, in_group // height * BLOCK_N
 
 
 @triton.jit
-def _step_indices(step: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tuple:
-    """A step's k, along the left operand's columns and along the right one's rows."""
-    k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-    return k[None, :], k[:, None]
+def _tile_indices(
+    top: tl.tensor, left: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    return top + tl.arange(0, HEIGHT)[:, None], left + tl.arange(0, WIDTH)[None, :]
 
 
 @triton.jit

@@ -15,14 +15,14 @@ from samebits.matmul.calls import (
     input_gradient_call,
     is_transposed,
 )
-from samebits.matmul.triton import tiles
+from samebits.matmul.triton import tiles, tma
 from samebits.matmul.triton.kernels import linear_kernel, sum_over_rows_kernel
 
 _LARGEST_SIZE = 2**31 - 2**10  # the kernels count in int32, up to a tile past the end
 
 
-def unsupported(call: Linear) -> str | None:
-    if max(call.x.shape[:-1].numel(), *call.weight.shape) > _LARGEST_SIZE:
+def unsupported(call: Linear | LinearGrad) -> str | None:
+    if max(call[0].shape[:-1].numel(), *call.weight.shape) > _LARGEST_SIZE:
         return f"M, N and K must be at most {_LARGEST_SIZE}"
     return None
 
@@ -46,13 +46,20 @@ def linear(call: Linear, out: Product) -> None:
             group_rows, n, k, groups, weight.dtype, aligned and out_aligned, weight.get_device()
         )
     )
+    operands = None
+    if aligned and x.inner == m and tma.suits(tile, weight):
+        block = (tile.block_k, tile.block_n) if transposed else (tile.block_n, tile.block_k)
+        operands = tma.descriptors(
+            (x.tensor.as_strided((m, k), (x.inner_stride, 1)), (tile.block_m, tile.block_k)),
+            (weight if weight.ndim == 3 else weight[None], (1, *block)),
+        )
     tiles_m = -(-m // tile.block_m)
     if call.offsets is not None:  # each offset may cut a tile in two
         tiles_m = min(tiles_m + experts + 1, m)
     linear_kernel(
         (tiles_m * -(-n // tile.block_n),),
-        x=rows_argument(x),
-        weight=weight,
+        x=operands[0] if operands else rows_argument(x),
+        weight=operands[1] if operands else weight,
         bias=call.bias,
         offsets=call.offsets,
         out=out.result,
@@ -63,6 +70,7 @@ def linear(call: Linear, out: Product) -> None:
         n=n,
         k=k,
         TRANSPOSED=transposed,
+        TMA=operands is not None,
         ALIGNED=aligned,
         OUT_ALIGNED=out_aligned,
         BLOCK_E=next_power_of_2(experts + 2),
@@ -94,10 +102,16 @@ def _sum_over_rows(a: Tensor | None, b: Tensor, offsets: Tensor | None, out: Ten
     (m, n), groups = out.shape[-2:], out.shape[:-2].numel()
     aligned = _is_aligned(b) and (a is None or _is_aligned(a))
     tile = tiles.choose_tile(tiles.Problem(m, n, None, groups, b.dtype, aligned, b.get_device()))
+    operands = None
+    # A group's last step would load the next group's rows.
+    if aligned and a is not None and offsets is None and tma.suits(tile, b):
+        operands = tma.descriptors(
+            (a, (tile.block_k, tile.block_m)), (b, (tile.block_k, tile.block_n))
+        )
     sum_over_rows_kernel(
         (groups * -(-m // tile.block_m) * -(-n // tile.block_n),),
-        a=a,
-        b=b,
+        a=operands[0] if operands else a,
+        b=operands[1] if operands else b,
         offsets=offsets,
         out=out,
         a_stride=0 if a is None else a.stride(0),
@@ -105,6 +119,7 @@ def _sum_over_rows(a: Tensor | None, b: Tensor, offsets: Tensor | None, out: Ten
         m=m,
         n=n,
         rows=len(b),
+        TMA=operands is not None,
         ALIGNED=aligned,
         **_options(tile),
     )
