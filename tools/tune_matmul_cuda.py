@@ -1,12 +1,14 @@
 """Checks and times every tile of matmul's CUDA kernel on this GPU, beside cuBLAS.
 
 It writes each result to a JSON file, and ends with a table of the rule's choices. A tile is named
-rows x columns / cluster. The work runs in a child process, which is replaced if it hangs or faults.
+rows x columns / CTAs in a cluster. The work runs in a child process, which is replaced if it hangs
+or faults.
 """
 
 import argparse
 import json
 import multiprocessing
+import random
 import statistics
 import sys
 import time
@@ -33,11 +35,8 @@ DEVICE = torch.device("cuda", 0)
 LAYOUTS: dict[str, Layout] = {"forward": "k,k", "grad_x": "k,mn", "grad_weight": "mn,mn"}
 # N x K: from Qwen2.5-7B, Qwen3-14B, Llama-3.2-1B and gpt-oss, and a router.
 OTHER_WEIGHTS = ((3584, 18944), (7168, 5120), (16384, 2048), (2880, 4096), (128, 2048))
-OTHER_ROWS = (8, 32, 128, 512, 2048)
-LARGER_CLUSTERS = ((2, 2), (4, 1), (1, 4))  # timed only where they make one wave
-PLAUSIBLE = (
-    2.0  # a tile isn't timed if the rule expects it to take more than this many times the best
-)
+OTHER_ROWS = (7, 33, 65, 129, 300, 700, 1300, 2048)  # most fill only part of their last tile
+PLAUSIBLE = 1.5  # a tile isn't timed if the rule expects it to be this many times slower
 HOST_MICROSECONDS = 60
 START_SECONDS, JOB_SECONDS = 12, 4
 
@@ -55,7 +54,7 @@ class Case(NamedTuple):
 
 
 def label(tile: Tile) -> str:
-    return "{}x{}/{}x{}".format(*tile)
+    return "{}x{}/{}".format(*tile)
 
 
 def calls(case: Case) -> tuple[Callable[[], None], Callable[[], Tensor], Tensor]:
@@ -128,16 +127,7 @@ def check(step: str, tile: Tile) -> Result:
 
 def candidates(problem: Problem, layout: Layout) -> Iterator[Tile]:
     limit = PLAUSIBLE * cuda_tiles.cycles(problem, choose_tile(problem, layout))
-    for tile in cuda_tiles.tiles(layout):
-        if cuda_tiles.cycles(problem, tile) > limit:
-            continue
-        yield tile
-        for cluster_m, cluster_n in LARGER_CLUSTERS if tile.cluster_size == 1 else ():
-            larger = Tile(tile.block_m, tile.block_n, cluster_m, cluster_n)
-            divides = tile.block_m % (8 * cluster_n) == tile.block_n % (8 * cluster_m) == 0
-            useful = problem.m > tile.block_m * (cluster_m - 1)
-            if divides and useful and 16 <= cuda_tiles.cluster_tiles(problem, larger) <= 32:
-                yield larger
+    return (x for x in cuda_tiles.tiles(layout) if cuda_tiles.cycles(problem, x) <= limit)
 
 
 @cache
@@ -146,7 +136,7 @@ def clock() -> Clock:
 
 
 def measure(case: Case, rounds: int, broken: set[str]) -> Result:
-    """Microseconds from a cold L2. Contenders take turns, so that all meet the same clocks."""
+    """Microseconds from a cold L2. The order is random, as a call's time follows the one before."""
     ours, peer, out = calls(case)
     with mock.patch.object(cuda_tiles, "choose_tile", side_effect=choose_tile) as rule:
         ours()
@@ -159,7 +149,7 @@ def measure(case: Case, rounds: int, broken: set[str]) -> Result:
     peer()
     samples = defaultdict(list)
     for _ in range(rounds):
-        for name, call in contenders.items():
+        for name, call in random.sample([*contenders.items()], len(contenders)):
             samples[name].append(clock().gpu_time(call, HOST_MICROSECONDS))
     times = {name: round(statistics.median(values), 2) for name, values in samples.items()}
     return {

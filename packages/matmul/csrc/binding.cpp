@@ -8,7 +8,7 @@ SAMEBITS_FIELDS(Operand, data, group_stride, mn_stride, k_stride);
 SAMEBITS_FIELDS(Offsets, data, dtype, groups);
 SAMEBITS_FIELDS(Product, a, b, dtype, m, n, k, offsets, offsets_cut_k, bias, bias_dtype, out,
                 out_dtype);
-SAMEBITS_FIELDS(Plan, block_m, block_n, cluster_m, cluster_n, clusters, group_m);
+SAMEBITS_FIELDS(Plan, block_m, block_n, cluster_size, clusters, group_m);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);

@@ -31,9 +31,15 @@ constexpr int depth_for(Major major_a, int block_m, int block_n) {
   return major_a == Major::MN ? 1 : fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
 }
 
+// Three consumers with two buffers a warp would take the room of a stage.
+template <int kWgmmaRows>
+using EpilogueFor = TmaEpilogue<(kWgmmaRows > 2 * sm90::kWgmmaM ? 1 : 2)>;
+
 // As many as fit beside the epilogue's buffers and the barriers.
-constexpr int stages_for(int wgmma_rows, int stage_lines) {
-  const int reserved = wgmma_rows / sm90::kWarpRows * sizeof(TmaEpilogue::Storage) + 1024;
+template <int kWgmmaRows>
+constexpr int stages_for(int stage_lines) {
+  const int reserved =
+      kWgmmaRows / sm90::kWarpRows * sizeof(typename EpilogueFor<kWgmmaRows>::Storage) + 1024;
   return (sm90::kMaxSmemBytes - reserved) / (stage_lines * kLineBytes);
 }
 
@@ -42,9 +48,10 @@ constexpr int stages_for(int wgmma_rows, int stage_lines) {
 template <typename T, Major MajorA, Major MajorB, int Rows, int BlockN,
           int Depth = depth_for(MajorA, Rows, BlockN), int BlockM = std::max(Rows, sm90::kWgmmaM)>
 struct Config : sm90::GemmConfig<T, MajorA, MajorB, BlockM, BlockN,
-                                 stages_for(BlockM, (Rows + BlockN) * Depth)> {
+                                 stages_for<BlockM>((Rows + BlockN) * Depth)> {
   using TileA = StageTile<MajorA, Rows, Depth>;
   using TileB = StageTile<MajorB, BlockN, Depth>;
+  using Epilogue = EpilogueFor<BlockM>;
   using Tiles = Scheduler<Rows, BlockN>;
   static constexpr int kRows = Rows, kDepth = Depth, kStageK = Depth * kBlockK;
   // A small tile is stored sooner from registers.
@@ -52,6 +59,6 @@ struct Config : sm90::GemmConfig<T, MajorA, MajorB, BlockM, BlockN,
 };
 
 template <typename Config>
-using Storage = sm90::GemmStorage<Config, TmaEpilogue>;
+using Storage = sm90::GemmStorage<Config, typename Config::Epilogue>;
 
 }  // namespace samebits::matmul

@@ -88,11 +88,12 @@ __device__ __forceinline__ void store_directly(const float (&acc)[kRegisters],
 
 // Stores 16 whole rows of a 16-bit result through shared memory, so that the warp can start its
 // next tile while TMA writes.
+template <int kBuffers>
 struct TmaEpilogue {
   static constexpr int kRowBytes = sm90::kBoxColumns * 2;
 
   struct alignas(1024) Storage {
-    char boxes[2][sm90::kWarpRows * kRowBytes];
+    char boxes[kBuffers][sm90::kWarpRows * kRowBytes];
   };
 
   template <typename T, int kRegisters>
@@ -103,9 +104,9 @@ struct TmaEpilogue {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      char* buffer = storage.boxes[box % 2];
+      char* buffer = storage.boxes[box % kBuffers];
       if (box == 0) sm90::tma_store_wait<0>();
-      if (box >= 2) sm90::tma_store_wait<1>();
+      if (box >= kBuffers) sm90::tma_store_wait<kBuffers - 1>();
       __syncwarp();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {  // of 16 columns

@@ -1,20 +1,24 @@
-// The TMA kernel: the shared mainloop, fed by a producer that can multicast either operand.
+// The TMA kernel: the shared mainloop, fed by a producer that can multicast B.
 #pragma once
 
 #include "config.cuh"
+#include "samebits/sm90/grid_dependency.cuh"
 
 namespace samebits::matmul {
 
 struct Descriptors {
   sm90::TmaDescriptor a, b, out;
+  // TMA is slow to fill in zeros, so a last tile of rows loads no more than it has.
+  sm90::TmaDescriptor short_a;
+  int short_rows;  // 0 if there is no short_a
 };
 
-// The part of an operand's tile that one CTA loads for all `ctas` that share it. A K-major tile is
+// The part of an operand's tile that one CTA loads for all that share it. A K-major tile is
 // divided along m or n, and an MN-major one along k.
 template <Major kMajor>
 struct Share {
+  static constexpr uint16_t kBothCtas = 0b11;
   int first_line;
-  uint16_t cta_mask;
   bool multicasts;
 
   static __host__ __device__ int lines(int extent) { return kMajor == Major::K ? extent : kBlockK; }
@@ -37,11 +41,11 @@ struct Share {
     if constexpr (kRagged) {
       for_each_copy([&](char* target, sm90::TmaCoord at) {
         sm90::tma_load_ragged(target, descriptor, at.column, at.row, batch, full,
-                              multicasts ? cta_mask : 0);
+                              multicasts ? kBothCtas : 0);
       });
     } else if (multicasts) {
       for_each_copy([&](char* target, sm90::TmaCoord at) {
-        sm90::tma_load_multicast(target, descriptor, at, full, cta_mask);
+        sm90::tma_load_multicast(target, descriptor, at, full, kBothCtas);
       });
     } else {
       for_each_copy(
@@ -63,54 +67,40 @@ __device__ __forceinline__ int k_stages(const Work& work) {
 template <typename Config>
 __device__ __forceinline__ void produce(Storage<Config>& storage, const Descriptors& descriptors,
                                         const Product& product, const Plan& plan) {
-  using ShareA = Share<Config::kMajorA>;
+  const Share<Config::kMajorA> a{0, false};
   using ShareB = Share<Config::kMajorB>;
-  const uint2 coord = cluster_coord(plan);
-  const int column_mask = (1 << plan.cluster_m) - 1;
-  int row_mask = 1;  // every cluster_m-th rank
-#pragma unroll
-  for (int n = 1; n < 4; ++n) row_mask |= (n < plan.cluster_n) << n * plan.cluster_m;
-  const ShareA a{int(divide_by_side(coord.y * ShareA::lines(Config::kRows), plan.cluster_n)),
-                 uint16_t(row_mask << coord.x), plan.cluster_n > 1};
-  const ShareB b{int(divide_by_side(coord.x * ShareB::lines(Config::kBlockN), plan.cluster_m)),
-                 uint16_t(column_mask << coord.y * plan.cluster_m), plan.cluster_m > 1};
+  const ShareB b{int(per_cluster(cluster_rank(plan) * ShareB::lines(Config::kBlockN), plan)),
+                 plan.cluster_size > 1};
 
   sm90::PipelineState state{Config::kStages};
   typename Config::Tiles scheduler(product, plan);
   for (Work work; scheduler.next(work);) {
     // Blocks of zeros that fill up the stages come first: after a sum of -0 they would change it.
     const int padding = k_stages<Config>(work) * Config::kStageK - k_blocks(work) * kBlockK;
+    const bool is_short = max(work.rows.stop - work.rows.start, 1) <= descriptors.short_rows;
+    const sm90::TmaDescriptor& a_descriptor = is_short ? descriptors.short_a : descriptors.a;
+    const int a_rows = is_short ? descriptors.short_rows : Config::kRows;
+    const int bytes = (a_rows + Config::kBlockN) * Config::kDepth * kLineBytes;
+    // Nor does a CTA below the last row load zeros. Any rows do for it.
+    const int first_row = work.rows.start < product.m ? work.rows.start : 0;
 #pragma unroll 1
     for (int k = work.k.start - padding; k < work.k.stop; k += Config::kStageK, state.advance()) {
       auto& stage = storage.stages[state.index()];
       storage.pipeline.producer_acquire(state);
       if (sm90::elect_one()) {
-        sm90::Mbarrier& full = storage.pipeline.producer_expect(state, sizeof(stage));
+        sm90::Mbarrier& full = storage.pipeline.producer_expect(state, bytes);
         if (Config::kMajorA == Major::MN && product.offsets_cut_k) {
           b.template load<true>(stage.b, descriptors.b, work.column, k, work.k.stop, full);
           a.template load<true>(stage.a, descriptors.a, work.rows.start, k, work.k.stop, full);
         } else {
           b.template load<false>(stage.b, descriptors.b, work.column, k, work.group, full);
-          a.template load<false>(stage.a, descriptors.a, work.rows.start, k, 0, full);
+          a.template load<false>(stage.a, a_descriptor, first_row, k, 0, full);
         }
       }
       __syncwarp();
     }
   }
-  if (cluster_size(plan) > 1) storage.pipeline.producer_tail(state);
-}
-
-// A warpgroup with nothing to store releases a tile's stages unread.
-template <typename Config>
-__device__ __forceinline__ void skip_tile(Storage<Config>& storage, sm90::PipelineState& state,
-                                          int stages, int ctas) {
-  const int lane = threadIdx.x % kWarp;
-#pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage, state.advance()) {
-    storage.pipeline.consumer_wait(state);
-    __syncwarp();  // no lane may still wait when the stage is filled again
-    if (lane < ctas) storage.pipeline.consumer_release(state, lane);
-  }
+  if (plan.cluster_size > 1) storage.pipeline.producer_tail(state);
 }
 
 // The compiler must see that a warp stays together, or it keeps the wgmmas' descriptors out of
@@ -120,17 +110,14 @@ __device__ __forceinline__ void consume(Storage<Config>& storage, const Descript
                                         const Product& product, const Plan& plan, int warp,
                                         bool stores_by_tma) {
   using T = typename Config::Element;
-  const int consumer = warp / sm90::kWarpgroupWarps, ctas = cluster_size(plan);
+  const int consumer = warp / sm90::kWarpgroupWarps, ctas = plan.cluster_size;
   sm90::PipelineState state{Config::kStages};
   typename Config::Tiles scheduler(product, plan);
   for (Work work; scheduler.next(work);) {
     const int stages = sm90::warp_uniform(k_stages<Config>(work));
-    if (sm90::warp_uniform(work.rows.start + consumer * sm90::kWgmmaM >= work.rows.stop ||
-                           work.column >= product.n)) {
-      skip_tile<Config>(storage, state, stages, ctas);
-      continue;
-    }
     const Bias<T, Config::kBlockN> bias(product, work);
+    // A warpgroup with no rows multiplies all the same. That keeps the CTAs in step, so that those
+    // which share an operand find it in L2.
     sm90::Accumulator<Config::kBlockN> acc[1] = {};
     if (stages > 0) sm90::gemm_mainloop<Config>(acc, storage, state, consumer, stages, ctas);
 
@@ -139,7 +126,8 @@ __device__ __forceinline__ void consume(Storage<Config>& storage, const Descript
     if (rows <= 0) continue;
     bias.add_to(acc[0], product, work);
     if (Config::kCanStoreByTma && stores_by_tma && rows >= sm90::kWarpRows) {
-      TmaEpilogue::store<T>(acc[0], product, work, row, descriptors.out, storage.epilogue[warp]);
+      Config::Epilogue::template store<T>(acc[0], product, work, row, descriptors.out,
+                                          storage.epilogue[warp]);
     } else {
       store_directly<T>(acc[0], product, work, row);
     }
@@ -157,10 +145,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                 const __grid_constant__ Product product, const __grid_constant__ Plan plan,
                 bool stores_by_tma) {
   auto& storage = sm90::shared_storage<Storage<Config>>();
-  const int warp = sm90::warp_uniform(threadIdx.x / kWarp), ctas = cluster_size(plan);
+  const int warp = sm90::warp_uniform(threadIdx.x / kWarp), ctas = plan.cluster_size;
   if (warp == Config::kConsumerWarps && sm90::elect_one()) {
     sm90::tma_prefetch_descriptor(descriptors.a);
     sm90::tma_prefetch_descriptor(descriptors.b);
+    if (descriptors.short_rows > 0) sm90::tma_prefetch_descriptor(descriptors.short_a);
     if (stores_by_tma) sm90::tma_prefetch_descriptor(descriptors.out);
   }
   prefetch_offsets(product.offsets);
@@ -175,6 +164,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   } else {
     __syncthreads();
   }
+  sm90::grid_dependency_wait();
 
   if (warp >= Config::kConsumerWarps) {
     sm90::warpgroup_reg_realloc<Config::kLaunchRegisters, Config::kProducerRegisters>();
@@ -209,9 +199,14 @@ bool launch_if_planned(const Product& product, const Plan& plan, Stream stream) 
   check(cudaSetDevice(stream.device));  // making a descriptor needs a context
   const int groups = std::max(product.offsets.groups, 1);
   Descriptors descriptors{
-      describe<Config::kMajorA>(product, product.a, product.m, 1, plan.block_m, plan.cluster_n),
+      describe<Config::kMajorA>(product, product.a, product.m, 1, plan.block_m, 1),
       describe<Config::kMajorB>(product, product.b, product.n, product.offsets_cut_k ? 1 : groups,
-                                plan.block_n, plan.cluster_m)};
+                                plan.block_n, plan.cluster_size)};
+  if (Config::kMajorA == Major::K && product.m % plan.block_m != 0) {
+    descriptors.short_rows = product.m % plan.block_m;
+    descriptors.short_a = sm90::make_tma_descriptor(
+        {product.a.data, product.m, product.k, product.a.mn_stride}, descriptors.short_rows);
+  }
   const bool stores_by_tma =
       Config::kCanStoreByTma && product.out_dtype == product.dtype && product.n % 8 == 0;
   if (stores_by_tma) {
@@ -220,10 +215,11 @@ bool launch_if_planned(const Product& product, const Plan& plan, Stream stream) 
          int64_t{product.m} * product.n},
         sm90::kWarpRows);
   }
-  const int ctas = cluster_size(plan);
+  const int ctas = plan.cluster_size;
   launch(gemm_kernel<Config>,
-         {int64_t{plan.clusters} * ctas, Config::kThreads, sizeof(Storage<Config>), ctas}, stream,
-         descriptors, product, plan, stores_by_tma);
+         {int64_t{plan.clusters} * ctas, Config::kThreads, sizeof(Storage<Config>), ctas,
+          /*starts_early=*/true},
+         stream, descriptors, product, plan, stores_by_tma);
   return true;
 }
 
@@ -246,12 +242,14 @@ bool launch_gemm(const Product& product, const Plan& plan, Stream stream) {
   if (!k_major_b) {
     return launch_one_of<T, K, MN, 16, 64, 128>(product, plan, stream) ||
            launch_one_of<T, K, MN, 64, 64, 128>(product, plan, stream) ||
-           launch_one_of<T, K, MN, 128, 128, 192, 256>(product, plan, stream);
+           launch_one_of<T, K, MN, 128, 128, 192, 256>(product, plan, stream) ||
+           launch_one_of<T, K, MN, 192, 128, 192>(product, plan, stream);
   }
-  return launch_one_of<T, K, K, 16, 16, 32, 48, 64, 96, 128, 192>(product, plan, stream) ||
-         launch_one_of<T, K, K, 32, 16, 32, 48, 64>(product, plan, stream) ||
-         launch_one_of<T, K, K, 64, 32, 48, 64, 96, 128, 192>(product, plan, stream) ||
-         launch_one_of<T, K, K, 128, 96, 128, 160, 192, 224, 256>(product, plan, stream);
+  return launch_one_of<T, K, K, 16, 32, 48, 64, 96, 128, 192>(product, plan, stream) ||
+         launch_one_of<T, K, K, 32, 32, 48, 64>(product, plan, stream) ||
+         launch_one_of<T, K, K, 64, 32, 48, 64, 96, 128, 192, 256>(product, plan, stream) ||
+         launch_one_of<T, K, K, 128, 96, 112, 128, 160, 192, 224, 256>(product, plan, stream) ||
+         launch_one_of<T, K, K, 192, 96, 128, 192>(product, plan, stream);
 }
 
 // Each is compiled in a file of its own.

@@ -34,10 +34,10 @@ struct Product {
 
 // How a product is divided. It changes no bit.
 struct Plan {
-  int block_m, block_n;      // a CTA's tile
-  int cluster_m, cluster_n;  // a cluster's tiles
-  int clusters;              // the grid, which is persistent
-  int group_m;               // rows of clusters that run together, so that they stay in L2
+  int block_m, block_n;  // a CTA's tile
+  int cluster_size;      // 1, or 2 for tiles above each other that share b
+  int clusters;          // the grid, which is persistent
+  int group_m;           // rows of clusters that run together, so that they stay in L2
 };
 
 // For 16-bit operands that TMA can read: one stride is 1, and the rest are whole vectors.

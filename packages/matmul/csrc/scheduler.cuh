@@ -36,7 +36,7 @@ __device__ __forceinline__ void prefetch_offsets(const Offsets& offsets) {
   }
 }
 
-// One CTA's tile. In a cluster it may lie outside the output, and the CTA still loads its share.
+// One CTA's tile. In a cluster it may lie below the output, and the CTA still loads its share.
 struct Work {
   Range rows;  // `stop` may be below `start`
   int column;
@@ -44,26 +44,18 @@ struct Work {
   int group;  // or -1 for rows in no group
 };
 
-__host__ __device__ inline int cluster_size(const Plan& plan) {
-  return plan.cluster_m * plan.cluster_n;
+// A cluster has 1 or 2 CTAs, so no division need delay the first load.
+__device__ __forceinline__ unsigned per_cluster(unsigned value, const Plan& plan) {
+  return value >> (plan.cluster_size - 1);
 }
 
-// A cluster's side is 1, 2 or 4, so no division need delay the first load.
-__device__ __forceinline__ unsigned divide_by_side(unsigned value, int side) {
-  return value >> side / 2;
-}
-
-// The CTA's place in its cluster, as (m, n).
-__device__ __forceinline__ uint2 cluster_coord(const Plan& plan) {
-  return {blockIdx.x & (plan.cluster_m - 1),
-          divide_by_side(blockIdx.x, plan.cluster_m) & (plan.cluster_n - 1)};
+__device__ __forceinline__ unsigned cluster_rank(const Plan& plan) {
+  return blockIdx.x & (plan.cluster_size - 1);
 }
 
 inline void check_plan(const Product& product, const Plan& plan) {
-  for (const int side : {plan.cluster_m, plan.cluster_n}) {
-    if (side != 1 && side != 2 && side != 4) {
-      throw std::invalid_argument("samebits: a cluster's side must be 1, 2 or 4");
-    }
+  if (plan.cluster_size != 1 && plan.cluster_size != 2) {
+    throw std::invalid_argument("samebits: a cluster must have 1 or 2 CTAs");
   }
   // The scheduler adds up the tiles of 32 groups, which malformed offsets can each give every row.
   if (ceil_div(product.m, plan.block_m) * ceil_div(product.n, plan.block_n) > INT_MAX / 64) {
@@ -77,9 +69,7 @@ template <unsigned kBlockM, unsigned kBlockN>
 class Scheduler {
  public:
   __device__ Scheduler(const Product& product, const Plan& plan)
-      : product_(product),
-        plan_(plan),
-        item_(divide_by_side(divide_by_side(blockIdx.x, plan.cluster_m), plan.cluster_n)) {}
+      : product_(product), plan_(plan), item_(per_cluster(blockIdx.x, plan)) {}
 
   __device__ __forceinline__ bool next(Work& work) {
     Range rows{0, product_.m};
@@ -114,13 +104,10 @@ class Scheduler {
 
   __device__ __forceinline__ int tiles_m(Range rows) const {
     const unsigned tiles = (rows.stop - rows.start + kBlockM - 1) / kBlockM;
-    return divide_by_side(tiles + plan_.cluster_m - 1, plan_.cluster_m);
+    return per_cluster(tiles + plan_.cluster_size - 1, plan_);
   }
 
-  __device__ __forceinline__ int tiles_n() const {
-    const unsigned tiles = (product_.n + kBlockN - 1) / kBlockN;
-    return divide_by_side(tiles + plan_.cluster_n - 1, plan_.cluster_n);
-  }
+  __device__ __forceinline__ int tiles_n() const { return (product_.n + kBlockN - 1) / kBlockN; }
 
   // Moves on to the window that holds `item_`. False if none does.
   __device__ __forceinline__ bool move_window() {
@@ -150,11 +137,13 @@ class Scheduler {
     const unsigned per_band = plan_.group_m * tiles_n();
     const unsigned first = index / per_band * plan_.group_m, in_band = index % per_band;
     const unsigned height = min(tiles_m(rows) - first, unsigned(plan_.group_m));
-    const uint2 coord = cluster_coord(plan_);
-    const int tile_m = (first + in_band % height) * plan_.cluster_m + coord.x;
+    const int tile_m = (first + in_band % height) * plan_.cluster_size + cluster_rank(plan_);
     work.rows.start = rows.start + tile_m * kBlockM;
     work.rows.stop = min(work.rows.start + int{kBlockM}, rows.stop);
-    work.column = (in_band / height * plan_.cluster_n + coord.y) * kBlockN;
+    work.column = in_band / height * kBlockN;
+    // TMA is slow to fill in zeros, so a last tile moves left. The overlap gets its bits twice.
+    const int last = product_.n - int{kBlockN};
+    if (last >= 0 && last % 8 == 0) work.column = min(work.column, last);
   }
 
   const Product& product_;

@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void multiply_strided(const Product& product, const Plan& plan, Stream stream) {
   const bool small = product.dtype == Dtype::kFloat32 && plan.block_m == kSide;
   const int tile = small ? kSide : kTile;
-  if (plan.block_m != tile || plan.block_n != tile || cluster_size(plan) != 1) {
+  if (plan.block_m != tile || plan.block_n != tile || plan.cluster_size != 1) {
     throw std::invalid_argument("samebits: no strided kernel has this dtype and tile");
   }
   check_plan(product, plan);

@@ -83,7 +83,7 @@ def test_every_tile_has_the_strided_kernels_bits(
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tile", [(16, 32, 1, 1), (64, 96, 1, 2), (128, 256, 2, 1)])
+@pytest.mark.parametrize("tile", [(16, 32, 1), (64, 96, 2), (128, 256, 2), (192, 128, 1)])
 def test_malformed_offsets_write_every_row_and_no_other(tile, device, make, force):
     x, weight, bias, _ = make((150,), (5, 136, 72), bias=True)
     offsets = torch.tensor([90, -(2**40), 2**40, 7, 149, 20], device=device)

@@ -82,22 +82,32 @@ def cublas_sums_in_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("dtype", "excess"), [(BF16, 2e-5), (FP16, 5e-4)])
 @pytest.mark.parametrize("m", [16, 2048])
 @pytest.mark.usefixtures("cublas_sums_in_float32")
-def test_errors_are_no_larger_than_those_of_cublas(m, dtype, kernels, make, differentiate):
+def test_errors_are_those_of_cublas(m, dtype, excess, kernels, make, differentiate):
     """With many rows cuBLAS sums in our order, so a product's error may not exceed its own.
 
-    With few rows it splits k, and torch sums a bias gradient in an order of its own. The last
-    rounding is then nearly all of either error, and either may be the larger, within 1%.
+    With few rows it splits k, and torch sums a bias gradient in an order of its own. A few more of
+    our results then round the wrong way, which adds at most `excess` to the error.
     """
     *inputs, upstream = make((m,), (2048, 4096), dtype, bias=True)
     exact = differentiate(functional.linear, *(t.double() for t in inputs), upstream=upstream)
     ours = differentiate(linear, *inputs, upstream=upstream)
     theirs = differentiate(functional.linear, *inputs, upstream=upstream)
     for mine, cublas, right in zip(ours, theirs, exact, strict=True):
-        same_order = m == 2048 and mine.ndim == 2
-        assert (mine - right).norm() <= (1 if same_order else 1.01) * (cublas - right).norm()
+        limit = 1 if m == 2048 and mine.ndim == 2 else 1 + excess
+        assert (mine - right).norm() <= limit * (cublas - right).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("k", [1024, 18944])
+def test_an_unrounded_error_grows_as_the_readme_says(k, dtype, kernels, make):
+    x, weight, _ = make((16,), (128, k), dtype)
+    exact = x.double() @ weight.double().T
+    error = (linear(x, weight, out_dtype=FP32) - exact).norm() / exact.norm()
+    assert error < (2e-8 * k**0.5 if dtype is FP32 else 1.3e-9 * k)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -154,7 +164,7 @@ def test_one_gradient_alone(wanted, backend, make, differentiate):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_x_is_saved_only_for_the_weights_gradient(frozen, compiled, make, differentiate):
+def test_x_is_saved_only_for_the_weights_gradient(frozen, compiled, backend, make, differentiate):
     x, weight, bias, upstream = make((3,), (16, 24), bias=True)
     expected = differentiate(linear, x, weight, bias, upstream=upstream)
     torch.compiler.reset()

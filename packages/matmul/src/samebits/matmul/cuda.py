@@ -26,8 +26,8 @@ _VECTOR = VECTOR_BYTES // 2  # in 16-bit elements
 _STRIDED_CTAS_PER_SM = 8
 
 
-def unsupported(call: Linear) -> str | None:
-    if max(call.x.shape[:-1].numel(), *call.weight.shape) > _LARGEST_SIZE:
+def unsupported(call: Linear | LinearGrad) -> str | None:
+    if max(call[0].shape[:-1].numel(), *call.weight.shape) > _LARGEST_SIZE:
         return f"M, N and K must be at most {_LARGEST_SIZE}"
     return None
 
@@ -108,10 +108,9 @@ def _multiply(
 def _plan(problem: Problem, tile: Tile, resident: int) -> Fields:
     """`struct Plan`, given how many clusters can run at once."""
     count = resident if problem.ragged else cuda_tiles.cluster_tiles(problem, tile)
-    height = tile.block_m * tile.cluster_m
     return tile._asdict() | {
         "clusters": min(count, resident),
-        "group_m": min(cuda_tiles.BAND_ROWS // height, 32),
+        "group_m": cuda_tiles.band_height(problem, tile),
     }
 
 

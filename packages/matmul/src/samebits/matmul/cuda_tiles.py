@@ -11,36 +11,29 @@ Layout = Literal["k,k", "k,mn", "mn,mn"]
 # The tiles that csrc/gemm.cuh compiles: for each height, its widths.
 WIDTHS: dict[Layout, dict[int, tuple[int, ...]]] = {
     "k,k": {
-        16: (16, 32, 48, 64, 96, 128, 192),
-        32: (16, 32, 48, 64),
-        64: (32, 48, 64, 96, 128, 192),
-        128: (96, 128, 160, 192, 224, 256),
+        16: (32, 48, 64, 96, 128, 192),
+        32: (32, 48, 64),
+        64: (32, 48, 64, 96, 128, 192, 256),
+        128: (96, 112, 128, 160, 192, 224, 256),
+        192: (96, 128, 192),
     },
-    "k,mn": {16: (64, 128), 64: (64, 128), 128: (128, 192, 256)},
+    "k,mn": {16: (64, 128), 64: (64, 128), 128: (128, 192, 256), 192: (128, 192)},
     "mn,mn": {64: (64, 128), 128: (128, 192, 256)},
 }
-CLUSTERS = ((1, 1), (2, 1), (1, 2))
-BAND_ROWS = 2048  # of A, which stay in L2 while the tiles beside them run
+_USUAL_BAND, _TALLEST_BAND = 8, 12  # the taller one spares a thin last band
 
 # Fitted to an H100's timings: bytes a cycle, and cycles.
-_SHARED_MEMORY_RATE, _DRAM_RATE = 160, 1700
-_SHORTEST_BLOCK, _TILE_START, _STORE_PER_COLUMN = 105, 70, 8
-_ROW_PAST_THE_END = 5.5  # TMA fills in zeros more slowly than it loads
-_L2_ROW_OF_A, _L2_ROW_OF_B = 0.016, 0.0042  # for each SM that is loading
-_NARROWEST = 32  # a narrower tile's block takes as long, and more CTAs read A
-_WAVES_FOR_A_CLUSTER = 3
+_SHARED_MEMORY_RATE, _DRAM_RATE = 184, 1700
+_SHORTEST_BLOCK, _TILE_START, _STORE_PER_COLUMN, _CLUSTER_START = 110, 150, 3.2, 1750
+_L2_ROW_OF_A, _L2_ROW_OF_B = 0.0085, 0.0040  # for each SM that is loading
+_ROW_INTO_SM = 0.37
 _BLOCK_K, _WGMMA_M, _LINE_BYTES = 64, 64, 128
 
 
 class Tile(NamedTuple):
     block_m: int
     block_n: int
-    cluster_m: int = 1  # CTAs that share B
-    cluster_n: int = 1  # CTAs that share A
-
-    @property
-    def cluster_size(self) -> int:
-        return self.cluster_m * self.cluster_n
+    cluster_size: int = 1  # CTAs above each other, which share B
 
 
 class Problem(NamedTuple):
@@ -56,18 +49,17 @@ class Problem(NamedTuple):
 
 def tiles(layout: Layout) -> Iterator[Tile]:
     """All that the kernel is tested and timed with."""
-    for cluster in CLUSTERS:
-        for block_m, widths in WIDTHS[layout].items():
-            yield from (Tile(block_m, block_n, *cluster) for block_n in widths)
+    for block_m, widths in WIDTHS[layout].items():
+        yield from (Tile(block_m, block_n, size) for block_n in widths for size in (1, 2))
 
 
 @lru_cache(maxsize=4096)
 def choose_tile(problem: Problem, layout: Layout) -> Tile:
+    # Only tall tiles gain from a cluster. In groups, it doubles the rows wasted at each one's end.
     candidates = (
-        _clustered(problem, Tile(block_m, block_n))
-        for block_m, widths in WIDTHS[layout].items()
-        for block_n in widths
-        if block_n >= _NARROWEST
+        tile
+        for tile in tiles(layout)
+        if tile.cluster_size == 1 or (tile.block_m > _WGMMA_M and not problem.ragged)
     )
     return min(candidates, key=lambda tile: cycles(problem, tile))
 
@@ -81,8 +73,8 @@ def choose_strided_tile(problem: Problem, float32: bool) -> Tile:
 
 def cluster_tiles(problem: Problem, tile: Tile) -> int:
     """How many tiles of a whole cluster there are; for ragged groups, on average."""
-    height, width = tile.block_m * tile.cluster_m, tile.block_n * tile.cluster_n
-    across = problem.groups * -(-problem.n // width)
+    height = tile.block_m * tile.cluster_size
+    across = problem.groups * -(-problem.n // tile.block_n)
     if problem.ragged and problem.m > 1:  # a group's last tile is half empty
         return round(across * max(1, problem.m / height + 0.5))
     return across * -(-problem.m // height)
@@ -91,29 +83,23 @@ def cluster_tiles(problem: Problem, tile: Tile) -> int:
 def cycles(problem: Problem, tile: Tile) -> float:
     """Estimates the time: the busiest SM's waves of tiles, or reading the operands once."""
     m, n, k, groups, ragged, multiprocessors = problem
-    block_m, block_n, cluster_m, cluster_n = tile
-    ctas = cluster_tiles(problem, tile) * cluster_m * cluster_n
+    block_m, block_n, cluster_size = tile
+    ctas = cluster_tiles(problem, tile) * cluster_size
     waves, consumers = -(-ctas // multiprocessors), -(-block_m // _WGMMA_M)
     shared_bytes = (block_m + block_n + consumers * (_WGMMA_M + block_n)) * _LINE_BYTES
     wgmmas = max(_SHORTEST_BLOCK, 2 * consumers * block_n, shared_bytes / _SHARED_MEMORY_RATE)
-    loads = _L2_ROW_OF_A * block_m / cluster_n + _L2_ROW_OF_B * block_n / cluster_m
-
-    rows = m * groups if ragged else m
-    waves_past_the_end = -(-waves // -(-rows // block_m))  # a column's last tile overhangs A
-    zeros = _ROW_PAST_THE_END * (-rows % block_m) * waves_past_the_end / waves
+    rows = min(block_m, m * groups if ragged else m)
+    from_l2 = _L2_ROW_OF_A * rows + _L2_ROW_OF_B * block_n / cluster_size
+    loads = min(ctas, multiprocessors) * from_l2 + _ROW_INTO_SM * (rows + block_n)
 
     # Limits that are close slow each other, so norms stand in for the maxima.
-    block = hypot(wgmmas, min(ctas, multiprocessors) * loads, zeros)
-    computing = waves * (-(-k // _BLOCK_K) * block + _TILE_START + _STORE_PER_COLUMN * block_n)
+    one_tile = -(-k // _BLOCK_K) * hypot(wgmmas, loads) + _TILE_START + _STORE_PER_COLUMN * block_n
+    computing = waves * one_tile + _CLUSTER_START * (cluster_size > 1)
     streaming = 2 * groups * (m + n) * k / _DRAM_RATE
     return float((computing**4 + streaming**4) ** 0.25)
 
 
-def _clustered(problem: Problem, tile: Tile) -> Tile:
-    """Pairs of CTAs wait for each other, so sharing B pays only over several waves."""
-    if problem.ragged or tile.block_m <= _WGMMA_M:
-        return tile
-    pair = Tile(tile.block_m, tile.block_n, cluster_m=2)
-    waves = -(-cluster_tiles(problem, tile) // problem.multiprocessors)
-    adds_a_wave = 2 * cluster_tiles(problem, pair) > waves * problem.multiprocessors
-    return tile if waves < _WAVES_FOR_A_CLUSTER or adds_a_wave else pair
+def band_height(problem: Problem, tile: Tile) -> int:
+    """The rows of clusters that run together, so that their part of A stays in L2."""
+    rows = -(-problem.m // (tile.block_m * tile.cluster_size))
+    return _TALLEST_BAND if rows <= _TALLEST_BAND else _USUAL_BAND
