@@ -143,7 +143,9 @@ def _dqkg(
 
     # Second, the terms through the output: q times the state, and a_qk.
     dq = zero
-    for start in range(0, V, CHUNK):
+    # Only here, and for GDN's usual heads, are there registers to load ahead.
+    STAGES: tl.constexpr = 3 if K == 128 and V == 128 and not CHANNEL_GATES else 1
+    for start in tl.range(0, V, CHUNK, num_stages=STAGES):
         state = load_block(states, block, start + row, column, V, K)
         dq = tl.dot(load_rows(grad_output, None, chunk, head, start + row, V), state, dq)
     dq *= _decays(gates, span_masks, _FROM_START) * scale

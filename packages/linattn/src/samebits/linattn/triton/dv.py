@@ -83,7 +83,7 @@ def dv(
             **intra._asdict(),
             V=value_dim,
             GDN2=x.w.ndim == 4,
-            num_stages=2,
+            num_stages=3 if x.g.ndim == 3 and value_dim == 128 else 2,
         )
     return intra
 

@@ -72,6 +72,8 @@ def prepare(
         return x.k.new_empty((chunks, heads, width), dtype=torch.float32)
 
     channel_gates = x.g.ndim == 4
+    usual_gdn = key_dim == 128 and not channel_gates
+    loads_ahead = usual_gdn and cached is None and x.k.dtype is torch.bfloat16  # others would spill
     prepared = Prepared(
         q_decayed=blocks(key_dim) if channel_gates else x.q,
         q_scale=None if channel_gates else floats(contract.CHUNK),
@@ -105,8 +107,8 @@ def prepare(
             V=value_dim,
             CHANNEL_GATES=channel_gates,
             GDN2=x.b.ndim == 4,
-            num_stages=1,
-            maxnreg=_REGISTERS if key_dim == 128 and not channel_gates else None,
+            num_stages=3 if loads_ahead else 1,
+            maxnreg=_REGISTERS if usual_gdn else None,
         )
     return prepared
 
