@@ -54,21 +54,18 @@ struct FirstOverflow {
     }
     __syncwarp();
   }
-
-  // Sets the tokens that were dropped to NaN.
-  __device__ __forceinline__ void mark(AccTile& output) const {
-#pragma unroll
-    for (int b = 0; b < 4; ++b) {
-      output.frag[b] = make_acc([&](int i) { return reaches(b, i) ? NAN : output.frag[b].x[i]; });
-    }
-  }
 };
+
+// A thread's FirstOverflow in one register. It is 0 in all of a warp or in none.
+using Overflows = uint32_t;
+
+// The next two are out of line, since the usual path misses the instruction cache when it jumps
+// over code.
 
 // Replaces the warp's residuals in `tile` by `v_new = inverse residual`, with zeros from each
 // channel's first overflow on. The others get their usual bits: mma.sync rounds as wgmma does.
-// It is out of line, since the usual path misses the instruction cache when it jumps over code.
 template <typename T>
-__device__ __noinline__ FirstOverflow v_new_before_overflow(SmemTile& tile, SmemTile& inverse) {
+__device__ __noinline__ Overflows v_new_before_overflow(SmemTile& tile, SmemTile& inverse) {
   FirstOverflow overflow;
   overflow.drop<T>(tile);
 #pragma unroll 1
@@ -80,7 +77,21 @@ __device__ __noinline__ FirstOverflow v_new_before_overflow(SmemTile& tile, Smem
     tile.store_transposed(b, warp(), downcast<T>(sum));
   }
   overflow.drop<T>(tile);
-  return overflow;
+  return 1 << 16 | overflow.token[1] << 8 | overflow.token[0];
+}
+
+// Sets the tokens that were dropped to NaN, in the warp's part of the transposed output.
+template <typename T>
+__device__ __noinline__ void mark_overflows(SmemTile& tile, Overflows overflows) {
+  const FirstOverflow overflow{int(overflows % 256), int(overflows / 256 % 256)};
+  __syncwarp();
+#pragma unroll 1
+  for (int b = 0; b < 4; ++b) {
+    const AccFragment x = upcast<T>(tile.load_transposed(b, warp()));
+    const AccFragment marked =
+        make_acc([&](int i) { return overflow.reaches(b, i) ? NAN : x.x[i]; });
+    tile.store_transposed(b, warp(), downcast<T>(marked));
+  }
 }
 
 // The rest is for the products that build the inverse, whose operands are float16.

@@ -59,7 +59,8 @@ struct BackwardStep {
     warpgroup_arrive(scaled_grad_residual, grad_residual, left, right);
     grad_state.issue_accumulate<T>(scaled_grad_residual, stage.k_erase_tiles());
     warpgroup_commit_batch();
-    context.store_output(grad_residual, io_tile);
+    io_tile.store_transposed(grad_residual);
+    context.store_output(io_tile);
     warpgroup_wait<0>(left, right);
   }
 };

@@ -33,10 +33,8 @@ struct ChunkContext {
                         value_start(), 0);
   }
 
-  // Transposes the output through the consumer's tile of v, which is free by now.
-  __device__ __forceinline__ void store_output(const OperandTile& transposed,
-                                               SmemTile& v_tile) const {
-    v_tile.store_transposed(transposed);
+  // The output is transposed through the consumer's tile of v, where each warp has put its part.
+  __device__ __forceinline__ void store_output(SmemTile& v_tile) const {
     warpgroup_sync();
     store_rows(v_tile, scan.output, work.sequence.chunk(step), work.head, value_start(),
                sizes.value_dim);

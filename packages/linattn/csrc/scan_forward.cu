@@ -46,11 +46,13 @@ __device__ __forceinline__ OperandTile issue_v_new(AccTile& v_new, const Stage<k
 }
 
 template <typename T>
-__device__ __forceinline__ void finish_output(const AccTile& output, SmemTile& v_tile,
-                                              const ChunkContext& context) {
+__device__ __forceinline__ void finish_output(const AccTile& output, Overflows overflows,
+                                              SmemTile& v_tile, const ChunkContext& context) {
   // Later tokens add zeros of either sign. Adding +0 keeps that from changing a bit.
-  context.store_output(
-      make_operand([&](int b) { return downcast<T>(output.frag[b] + AccFragment{}); }), v_tile);
+  v_tile.store_transposed(
+      make_operand([&](int b) { return downcast<T>(output.frag[b] + AccFragment{}); }));
+  if (overflows) mark_overflows<T>(v_tile, overflows);
+  context.store_output(v_tile);
 }
 
 struct ForwardStep {
@@ -86,19 +88,17 @@ struct ForwardStep {
     if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.q_scale);
     warpgroup_wait<0>(v_new, output);
 
-    OperandTile state_update;
-    const bool overflows = may_overflow<T>(v_new);
-    if (!overflows) {
-#pragma unroll
-      for (int b = 0; b < 4; ++b) {
-        v_tile.store_transposed(b, warp(), downcast<T>(v_new.frag[b]));
-        state_update.frag[b] = v_new_for_state<T>(stage, v_new, b);
-      }
+    const bool suspect = may_overflow<T>(v_new);
+    const OperandTile rounded = downcast<T>(v_new);
+    OperandTile state_update =
+        make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
+    // Backward gets v_new with its overflow, as it would by recomputing it.
+    if (context.scan.saved.v_new) context.save_v_new(rounded);
+    Overflows overflows = 0;
+    if (suspect) {
+      overflows = v_new_before_overflow<T>(v_tile, stage.inverse);
     } else {
-      // Backward gets v_new with its overflow, as it would by recomputing it.
-      if (context.scan.saved.v_new) context.save_v_new(downcast<T>(v_new));
-      state_update = make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
-      v_new_before_overflow<T>(v_tile, stage.inverse).mark(output);
+      v_tile.store_transposed(rounded);
     }
     fence_proxy_async();
     warpgroup_sync();
@@ -108,8 +108,7 @@ struct ForwardStep {
     state.issue_accumulate<T>(state_update, stage.k_tiles);
     warpgroup_commit_batch();
     warpgroup_wait<1>(output);
-    if (context.scan.saved.v_new && !overflows) context.save_v_new(v_tile.load_transposed());
-    finish_output<T>(output, v_tile, context);
+    finish_output<T>(output, overflows, v_tile, context);
     warpgroup_wait<0>(state.tiles[0], state.tiles[1]);
   }
 
@@ -133,16 +132,17 @@ struct ForwardStep {
     warpgroup_wait<0>(v_new_acc);
 
     OperandTile v_new = downcast<T>(v_new_acc);
+    Overflows overflows = 0;
     if (may_overflow<T>(v_new_acc)) {
       v_tile.store_transposed(residuals);
-      v_new_before_overflow<T>(v_tile, stage.inverse).mark(output);
+      overflows = v_new_before_overflow<T>(v_tile, stage.inverse);
       v_new = v_tile.load_transposed();
     }
     warpgroup_arrive(output, v_new);
     warpgroup_gemm<T, Major::K>(output, v_new, stage.a_qk, kAccumulate);
     warpgroup_commit_batch();
     warpgroup_wait<0>(output);
-    finish_output<T>(output, v_tile, context);
+    finish_output<T>(output, overflows, v_tile, context);
   }
 };
 
