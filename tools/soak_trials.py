@@ -275,7 +275,9 @@ def attention_trial(draw: Draw) -> None:
     ends = [draw.randint(1, len(x)) if options.get("causal", True) else len(x) for x in real(q)]
     chunks = [slice(end - draw.choice((1, min(draw.size(end), end))), end) for end in ends]
     keys, values = ([x[:end] for x, end in zip(real(y), ends, strict=True)] for y in (k, v))
-    step = paging.in_pages(keys, values, 16 * draw.choice((1, 1, 3, 16)), seed=draw.randrange(99))
+    step: Inputs = paging.in_pages(
+        keys, values, 16 * draw.choice((1, 1, 3, 16)), seed=draw.randrange(99)
+    )
     step["cu_seqlens"] = paging.offsets([x.stop - x.start for x in chunks]).to(draw.device)
     step["q"], trained = (
         torch.cat([x[chunk] for x, chunk in zip(real(y), chunks, strict=True)])

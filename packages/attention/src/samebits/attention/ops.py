@@ -76,7 +76,8 @@ def attention(
         q, k, v, sinks = map(_autocast, (q, k, v, sinks))
     options = Options(causal, scale, window, sinks, softcap, validate)
     layout = (cu_seqlens, cu_seqlens_k, key_range, query_range, dropped_keys)
-    return _attention(q, k, v, layout, options, backend, out)
+    run = _fast_attention if getattr(q, "is_cuda", False) else _attention
+    return run(q, k, v, layout, options, backend, out)
 
 
 def paged_attention(
@@ -112,7 +113,8 @@ def paged_attention(
         q, sinks = _autocast(q), _autocast(sinks)
     options = Options(causal, scale, window, sinks, softcap, validate)
     layout = (block_table, kv_lengths, cu_seqlens)
-    return _paged_attention(q, key_pages, value_pages, layout, options, backend, out)
+    run = _fast_paged_attention if getattr(q, "is_cuda", False) else _paged_attention
+    return run(q, key_pages, value_pages, layout, options, backend, out)
 
 
 def _autocast(x: Any) -> Any:
@@ -123,19 +125,21 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
-@fast_path
 def _attention(
     q: Any, k: Any, v: Any, layout: tuple[Any, ...], options: Options, backend: Any, out: Any
 ) -> Tensor:
     return _run(_ATTENTION, checked_attention(q, k, v, options, *layout), q, backend, out)
 
 
-@fast_path
 def _paged_attention(
     q: Any, k: Any, v: Any, layout: tuple[Any, ...], options: Options, backend: Any, out: Any
 ) -> Tensor:
     call = checked_paged_attention(q, k, v, options, *layout)
     return _run(_PAGED_ATTENTION, call, q, backend, out)
+
+
+# On a CPU, looking for a plan would add a sixth to a decode step.
+_fast_attention, _fast_paged_attention = fast_path(_attention), fast_path(_paged_attention)
 
 
 def _run(

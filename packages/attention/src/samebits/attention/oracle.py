@@ -27,11 +27,10 @@ def attention(
     result = torch.zeros_like(q)
     if cu_seqlens is not None:
         key_offsets = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
-        entry = (0,) * (q.ndim - 3)
+        rows, q, k, v = (x.flatten(end_dim=-3) for x in (result, q, k, v))
         for queries, keys in zip(_slices(cu_seqlens), _slices(key_offsets), strict=True):
-            at, at_keys = (*entry, queries), (*entry, keys)
-            result[at] = one_sequence(q[at], k[at_keys], v[at_keys], **options)
-        return result
+            rows[queries] = one_sequence(q[queries], k[keys], v[keys], **options)
+        return rows.view(result.shape)
     if query_range is None and key_range is not None and options.get("causal", True):
         query_range = (key_range - (k.shape[1] - q.shape[1])).clamp(min=0)
     for b in range(len(q)):

@@ -73,7 +73,9 @@ def sdpa(
     if "attn_mask" in options:  # then no fused kernel takes grouped heads
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     return functional.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
         is_causal=causal and queries > 1 and "attn_mask" not in options,
         enable_gqa=k.shape[2] != q.shape[2],
         **options,

@@ -50,7 +50,7 @@ def _write_inputs(tokens: int, device: torch.device) -> Inputs:
 
 
 def _write(k: Tensor, v: Tensor, slots: Tensor, pool: Tensor, backend: str | None = None) -> Tensor:
-    write_kv(k, v, *pool.unbind(1), slots, backend=backend)
+    write_kv(k, v, pool[:, 0], pool[:, 1], slots, backend=backend)
     return pool
 
 
