@@ -61,3 +61,19 @@ pybind11_add_module(_C NO_EXTRAS "${PROJECT_SOURCE_DIR}/csrc/binding.cpp")
 target_link_libraries(_C PRIVATE kernels)
 target_link_options(_C PRIVATE -s "LINKER:--exclude-libs,ALL")  # keep our runtime from torch's
 install(TARGETS _C DESTINATION "samebits/${PROJECT_NAME}")
+
+# Builds csrc/<name> as the `_C` of a subpackage, which can then serve other GPUs than the package.
+function(add_subpackage_extension name)
+  set(folder "${PROJECT_SOURCE_DIR}/csrc/${name}")
+  set(include "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cu")
+  add_library(${name}_kernels OBJECT ${sources} "${include}/samebits/probe.cu")
+  target_include_directories(${name}_kernels PUBLIC "${include}")
+  target_compile_options(${name}_kernels PRIVATE -fmad=false)
+
+  pybind11_add_module(${name} NO_EXTRAS "${folder}/binding.cpp")
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${name})
+  target_link_libraries(${name} PRIVATE ${name}_kernels)
+  target_link_options(${name} PRIVATE -s "LINKER:--exclude-libs,ALL")
+  install(TARGETS ${name} DESTINATION "samebits/${PROJECT_NAME}/${name}")
+endfunction()
