@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from samebits.attention.calls import (
@@ -20,7 +19,7 @@ from samebits.attention.checks import (
     checked_paged_attention,
     with_unit_stride,
 )
-from samebits.core.arguments import FLOATS
+from samebits.core.autocast import any_autocast, autocast_input
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
@@ -72,8 +71,8 @@ def attention(
         backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the result, which has q's shape. Such a call has no gradient.
     """
-    if torch._C._is_any_autocast_enabled():
-        q, k, v, sinks = map(_autocast, (q, k, v, sinks))
+    if any_autocast():
+        q, k, v, sinks = map(autocast_input, (q, k, v, sinks))
     options = Options(causal, scale, window, sinks, softcap, validate)
     layout = (cu_seqlens, cu_seqlens_k, key_range, query_range, dropped_keys)
     run = _fast_attention if getattr(q, "is_cuda", False) else _attention
@@ -109,20 +108,12 @@ def paged_attention(
         cu_seqlens: `[S + 1]`, the offsets of the sequences' queries. Rows past the last are zeros.
         validate: raises on a bad offset, length or page. This waits for the GPU.
     """
-    if torch._C._is_any_autocast_enabled():
-        q, sinks = _autocast(q), _autocast(sinks)
+    if any_autocast():
+        q, sinks = autocast_input(q), autocast_input(sinks)
     options = Options(causal, scale, window, sinks, softcap, validate)
     layout = (block_table, kv_lengths, cu_seqlens)
     run = _fast_paged_attention if getattr(q, "is_cuda", False) else _paged_attention
     return run(q, key_pages, value_pages, layout, options, backend, out)
-
-
-def _autocast(x: Any) -> Any:
-    """Runs before the fast path, whose signature doesn't hold autocast's state."""
-    if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.is_meta:
-        return x
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def _attention(

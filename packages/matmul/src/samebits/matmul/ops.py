@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS
+from samebits.core.autocast import any_autocast, autocast_input
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
@@ -40,8 +40,8 @@ def linear(
         backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the `[..., N]` result. Such a call has no gradient.
     """
-    if _any_autocast():
-        x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
+    if any_autocast():
+        x, weight, bias = autocast_input(x), autocast_input(weight), autocast_input(bias)
     run = _fast_linear if getattr(x, "is_cuda", False) else _linear
     return run(x, weight, bias, out_dtype, backend, out)
 
@@ -65,23 +65,10 @@ def grouped_linear(
             the last on may hold anything, and its result and gradient are zeros.
         bias: `[E, N]`.
     """
-    if _any_autocast():
-        x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
+    if any_autocast():
+        x, weight, bias = autocast_input(x), autocast_input(weight), autocast_input(bias)
     run = _fast_grouped_linear if getattr(x, "is_cuda", False) else _grouped_linear
     return run(x, weight, offsets, bias, out_dtype, backend, out)
-
-
-def _any_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which it omits
-
-
-def _autocast(tensor: Any) -> Any:
-    """Runs before the fast path, whose signature doesn't hold autocast's state."""
-    if isinstance(tensor, Tensor) and tensor.dtype in FLOATS:
-        device_type = tensor.device.type
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
 
 
 def _linear(
