@@ -240,6 +240,13 @@ def test_checkpointing(reentrant, backend, run):
     assert_same_bits([result, *(x.grad for x in leaves)], list(run.both(inputs).values()))
 
 
+def test_saved_tensors_that_come_back_in_other_strides(backend, run):
+    inputs = run.sample((1, 40))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
+        results = run.both(inputs)
+    assert_same_bits(results, run.both(inputs))
+
+
 def test_autocast_rounds_every_input_first(backend, run):
     inputs = run.sample((1, 40), dtype=torch.float32, window=75, sinks=True, softcap=3.0)
     narrow = inputs | {name: inputs[name].bfloat16() for name in ("q", "k", "v", "sinks")}

@@ -84,6 +84,15 @@ def test_no_gradient_enters_the_pool(backend, device):
     assert not key_pages.requires_grad
 
 
+def test_a_backward_that_saved_the_pool_raises(backend, device):
+    k, v, key_pages, value_pages, slots = arguments(device)
+    for _ in range(3):  # the third takes the fast path
+        loss = (value_pages * k.new_ones((), requires_grad=True)).sum()
+        write_kv(k, v, key_pages, value_pages, slots)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_repeated_calls_and_inference_mode(backend, device):
     with torch.inference_mode():
         k, v, *pools, slots = arguments(device, "in one page")

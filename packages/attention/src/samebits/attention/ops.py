@@ -147,9 +147,12 @@ def _run(
 
 
 def _input_gradients(backward: Backward[Attention, Attended]) -> dict[str, Tensor | None]:
-    upstream = with_unit_stride(backward.grads.result)
-    shared = (getattr(backward.call, name) for name in AttentionGrad._fields[3:])
-    grads = backward.run(AttentionGrad(upstream, *backward.out, *shared))
+    call = backward.call
+    # A saved-tensor hook may hand a tensor back in other strides.
+    upstream, q, k, v = map(with_unit_stride, (backward.grads.result, call.q, call.k, call.v))
+    result, lse = backward.out.result.contiguous(), backward.out.lse.contiguous()
+    shared = (getattr(call, name) for name in AttentionGrad._fields[6:])
+    grads = backward.run(AttentionGrad(upstream, result, lse, q, k, v, *shared))
     return dict(zip(("q", "k", "v", "sinks"), grads, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samebits.attention.rotary.calls import (
@@ -47,7 +48,6 @@ def rope(
     return _ROPE(call, backend, (out,)).result
 
 
-@fast_path
 def write_kv(
     k: Tensor,
     v: Tensor,
@@ -70,6 +70,15 @@ def write_kv(
         validate: raises on a slot outside the pool, other than -1. This waits for the GPU.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
+    _write_kv(k, v, key_pages, value_pages, slots, validate, backend)
+    if not torch.compiler.is_compiling():  # so that a backward that saved a pool sees the change
+        torch.autograd.graph.increment_version((key_pages, value_pages))
+
+
+@fast_path
+def _write_kv(
+    k: Any, v: Any, key_pages: Any, value_pages: Any, slots: Any, validate: Any, backend: Any
+) -> None:
     _WRITE_KV(checked_write(k, v, key_pages, value_pages, slots, validate), backend)
 
 
