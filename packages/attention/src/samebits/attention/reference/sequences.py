@@ -23,25 +23,27 @@ def sequences_of(call: Attention | AttentionGrad) -> list[Sequence]:
     """Those with a query that sees a key. Queries before a causal sequence's first key are cut."""
     count, query_rows, key_rows = count_sequences(call), call.q.shape[1], count_key_rows(call)
 
-    def listed(indices: Tensor | None, missing: int, most: int) -> list[int]:
-        if indices is None:
-            return [missing] * count
-        return [min(max(index, 0), most) for index in indices.tolist()]
+    def listed(indices: Tensor | None, missing: int) -> list[int]:
+        return [missing] * count if indices is None else indices.tolist()
+
+    def clamped(number: int, start: int, end: int, rows: int) -> tuple[int, int]:
+        overlaps = (start < 0 and number > 0) or (end > rows and number < count - 1)
+        return (0, 0) if call.packed and overlaps else (max(start, 0), min(end, rows))
 
     columns = zip(
-        listed(call.query_starts, 0, query_rows),
-        listed(call.query_ends, query_rows, query_rows),
-        listed(call.key_starts, 0, key_rows),
-        listed(call.key_ends, key_rows, key_rows),
-        listed(call.dropped_keys if isinstance(call, Attention) else None, 0, 2**31),
+        zip(listed(call.query_starts, 0), listed(call.query_ends, query_rows), strict=True),
+        zip(listed(call.key_starts, 0), listed(call.key_ends, key_rows), strict=True),
+        listed(call.dropped_keys if isinstance(call, Attention) else None, 0),
         strict=True,
     )
     sequences = []
-    for number, (query_start, query_end, key_start, key_end, dropped) in enumerate(columns):
+    for number, (query_bounds, key_bounds, dropped) in enumerate(columns):
+        query_start, query_end = clamped(number, *query_bounds, query_rows)
+        key_start, key_end = clamped(number, *key_bounds, key_rows)
         queries, keys = query_end - query_start, key_end - key_start
         if call.causal:
             queries = min(queries, keys)
         if queries > 0 and keys > 0:
-            rows = (query_end - queries, queries, key_start, keys)
-            sequences.append(Sequence(number, 0 if call.packed else number, *rows, dropped))
+            rows = (query_end - queries, queries, key_start, keys, max(dropped, 0) % 2**31)
+            sequences.append(Sequence(number, 0 if call.packed else number, *rows))
     return sequences
