@@ -18,12 +18,12 @@ __global__ void __launch_bounds__(kThreads, 1)
                             const __grid_constant__ Scales scales) {
   using Storage = BackwardStorage<kHeadSize>;
   auto& storage = sm90::shared_storage<Storage>();
-  if (threadIdx.x == 0) storage.kv_pipeline.init(0, 1, kBackwardConsumerWarps);
+  if (threadIdx.x == 0) storage.kv_pipeline.init(0, 1, kBackwardConsumers);
   if (threadIdx.x < kBackwardStages) {
-    const int releases = Storage::kSplitsChannels ? 1 : kBackwardConsumerWarps;
+    const int releases = Storage::kSplitsChannels ? 1 : kBackwardConsumers;
     storage.q_pipeline.init(threadIdx.x, 1 + kWarp, releases);
-    storage.ds_full[threadIdx.x].init(kBackwardConsumerWarps);
-    storage.dq_pipeline.init(threadIdx.x, kBackwardConsumerWarps, 1);
+    storage.ds_full[threadIdx.x].init(kBackwardConsumers);
+    storage.dq_pipeline.init(threadIdx.x, kBackwardConsumers, 1);
   }
   __syncthreads();
 

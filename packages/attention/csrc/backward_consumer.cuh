@@ -28,12 +28,30 @@ struct BackwardConsumer {
   const Part share;
 
   static __device__ __forceinline__ void sync_consumers() {
-    sm90::named_barrier_sync<kBackwardConsumerWarps * kWarp>(1);
+    sm90::named_barrier_sync<kBackwardConsumers>(1);
   }
 
-  static __device__ __forceinline__ void arrive_warp(sm90::Mbarrier& barrier) {
-    __syncwarp();
-    if (sm90::elect_one()) barrier.arrive();
+  // In dq's product, an infinite or NaN key would spoil the queries whose dS for it is 0. As a NaN
+  // in v, it reaches only those that see it.
+  __device__ __forceinline__ void move_bad_keys_to_v() const {
+    constexpr uint32_t kExponents = std::is_same_v<T, __half> ? 0x7c007c00 : 0x7f807f80;
+    constexpr uint32_t kSigns = 0x80008000, kNans = 0x7fff7fff;
+    // An exponent of all ones carries into the sign.
+    const auto carry = [](uint32_t x) { return (x & kExponents) + (kSigns - kExponents); };
+    uint4* k = reinterpret_cast<uint4*>(&storage.k) + threadIdx.x;
+    uint4* v = reinterpret_cast<uint4*>(&storage.v) + threadIdx.x;
+    constexpr int kCount = sizeof(storage.k) / sizeof(uint4) / kBackwardConsumers;
+    uint4 vectors[kCount];
+    unrolled<kCount>([&](int i) { vectors[i] = k[i * kBackwardConsumers]; });
+    unrolled<kCount>([&](int i) {
+      const uint4 x = vectors[i];
+      if ((carry(x.x) | carry(x.y) | carry(x.z) | carry(x.w)) & kSigns) {
+        k[i * kBackwardConsumers] = {};
+        v[i * kBackwardConsumers] = {kNans, kNans, kNans, kNans};
+      }
+    });
+    sm90::fence_proxy_async();
+    sync_consumers();
   }
 
   // S or dP.
@@ -95,7 +113,7 @@ struct BackwardConsumer {
       *reinterpret_cast<float2*>(pair) = {dq[2 * i], dq[2 * i + 1]};
     });
     sm90::fence_proxy_async();
-    arrive_warp(storage.dq_pipeline.full[slot.stage()]);
+    storage.dq_pipeline.full[slot.stage()].arrive();
   }
 
   // Computes a step's P and dS. It calls `use_p` as soon as P is rounded.
@@ -109,20 +127,21 @@ struct BackwardConsumer {
     Scores s, dp;
     storage.q_pipeline.full[slot.stage()].wait(slot.phase());
     start_scores(s, storage.k, tiles.q);
+    const bool masked = sm90::warp_uniform(step.masked);
     if constexpr (kCapped) {
       // Too few registers hold P, its product with the slope, and dP at once.
       sm90::warpgroup_wait<0>(s);
       math.capped_softmax(s, p);
       use_p();
       sm90::warpgroup_wait<0>(p);
-      start_scores(dp, storage.v, tiles.upstream);
-    } else {
-      start_scores(dp, storage.v, tiles.upstream);
-      const bool masked = sm90::warp_uniform(step.masked);
-      sm90::warpgroup_wait<1>(s);
-      math.softmax(s, masked);
     }
-    sm90::warpgroup_wait<0>(dp);
+    start_scores(dp, storage.v, tiles.upstream);
+    sm90::warpgroup_wait<0>(s, dp);
+    if (masked) {
+      if constexpr (!kCapped) math.fill_hidden(s, -INFINITY);
+      math.fill_hidden(dp, 0);  // it may be NaN, which a P of 0 wouldn't remove
+    }
+    if constexpr (!kCapped) math.softmax(s);
     math.softmax_gradient(dp, s);
     math.round(dp, ds);
     if constexpr (!kCapped) {
@@ -156,15 +175,15 @@ struct BackwardConsumer {
       storage.dq_pipeline.full[stage].wait(slot.phase() ^ 1);  // the tile's last dS has been read
       store_scores(storage.scores[stage], ds);
       sm90::fence_proxy_async();
-      arrive_warp(storage.ds_full[stage]);
+      storage.ds_full[stage].arrive();
       if (slot.count == first.count) {
         sm90::warpgroup_wait<0>(dk, ds, dv, p);
-        arrive_warp(storage.q_pipeline.empty[stage]);
+        storage.q_pipeline.empty[stage].arrive();
       } else {
         Dq dq;
         start_late_dq(dq, slot.previous());
         sm90::warpgroup_wait<1>(dk, ds, dv, p);
-        arrive_warp(storage.q_pipeline.empty[stage]);
+        storage.q_pipeline.empty[stage].arrive();
         finish_late_dq(dq, slot.previous());
       }
     } while (++slot.count != end.count);
@@ -202,6 +221,7 @@ struct BackwardConsumer {
       const ItemInfo& item = storage.items[items % 2];
       const Slot end{slot.count + sm90::warp_uniform(item.steps)};
       if (end.count == slot.count) return;
+      move_bad_keys_to_v();
       Sums dk = {}, dv = {};
       sm90::warpgroup_fence_operand(dk), sm90::warpgroup_fence_operand(dv);
       if constexpr (kSplitsChannels) {
@@ -210,7 +230,7 @@ struct BackwardConsumer {
         run_split_keys(dk, dv, item, slot, end);
       }
       slot = end;
-      arrive_warp(storage.kv_pipeline.empty[0]);
+      storage.kv_pipeline.empty[0].arrive();
       BackwardEpilogue<T, kHeadSize>{share, call, item}.finish(dk, dv);
     }
   }

@@ -151,13 +151,12 @@ __device__ __forceinline__ void backward_producer(BackwardStorage<kHeadSize>& st
   if (lane == 0) {
     storage.items[items % 2].steps = 0;
     storage.kv_pipeline.full[0].arrive();
-    for (int i = 0; i < kBackwardStages; ++i, ++slot.count) {
-      const int stage = slot.stage();
-      storage.dq_empty(stage).wait(slot.phase() ^ 1);
-      storage.step_info(slot).dq_bytes = 0;
-      for (int warp = 0; warp < kBackwardConsumerWarps; ++warp) {
-        storage.dq_pipeline.full[stage].arrive();
-      }
+  }
+  for (int i = 0; i < kBackwardStages; ++i, ++slot.count) {
+    storage.dq_empty(slot.stage()).wait(slot.phase() ^ 1);
+    if (lane == 0) storage.step_info(slot).dq_bytes = 0;
+    for (int warp = 0; warp < kBackwardConsumerWarps; ++warp) {  // in the consumers' place
+      storage.dq_pipeline.full[slot.stage()].arrive();
     }
   }
 }

@@ -29,8 +29,8 @@ struct BackwardScores {
   // A bit for each of a thread's scores, which is set if the query sees the key.
   struct Mask {
     uint32_t rows[2];
-    __device__ __forceinline__ float apply(int i, float x) const {
-      return rows[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1 ? x : -INFINITY;
+    __device__ __forceinline__ float apply(int i, float x, float hidden) const {
+      return rows[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1 ? x : hidden;
     }
   };
 
@@ -51,12 +51,13 @@ struct BackwardScores {
     return mask;
   }
 
+  __device__ __forceinline__ void fill_hidden(Scores& scores, float value) const {
+    const Mask mask = make_mask();
+    unrolled<kScores>([&](int i) { scores[i] = mask.apply(i, scores[i], value); });
+  }
+
   // Turns S into P.
-  __device__ __forceinline__ void softmax(Scores& s, bool masked) const {
-    if (masked) {
-      const Mask mask = make_mask();
-      unrolled<kScores>([&](int i) { s[i] = mask.apply(i, s[i]); });
-    }
+  __device__ __forceinline__ void softmax(Scores& s) const {
     unrolled<kScores>(
         [&](int i) { s[i] = sm90::fast_exp2(fmaf(s[i], scales.to_logit, -stat_of(lse, i))); });
   }
@@ -66,8 +67,9 @@ struct BackwardScores {
     const Mask mask = make_mask();
     float pair[2];
     unrolled<kScores>([&](int i) {
-      const float tanh = tanh_of_scaled(s[i] * scales.to_tanh);
-      pair[i % 2] = sm90::fast_exp2(mask.apply(i, fmaf(tanh, scales.to_logit, -stat_of(lse, i))));
+      const float tanh = tanh_of_scaled(mask.apply(i, s[i], 0) * scales.to_tanh);
+      const float exponent = fmaf(tanh, scales.to_logit, -stat_of(lse, i));
+      pair[i % 2] = sm90::fast_exp2(mask.apply(i, exponent, -INFINITY));
       s[i] = pair[i % 2] * fmaf(-tanh, tanh, 1);
       if (i % 2) p[i / 8].x[i / 2 % 4] = pack<T>(pair);
     });

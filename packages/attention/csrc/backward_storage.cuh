@@ -10,6 +10,7 @@
 namespace samebits::attention {
 
 constexpr int kBackwardConsumerWarps = 8, kBackwardStages = 2;
+constexpr int kBackwardConsumers = kBackwardConsumerWarps * kWarp;
 
 // Boxes of 64 columns, with the 128-byte swizzle.
 template <int kRows, int kColumns>

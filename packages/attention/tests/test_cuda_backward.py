@@ -11,12 +11,13 @@ from samebits.core.testing import assert_same_bits, integers
 
 pytestmark = pytest.mark.gpu
 
-# At every head size, 700 tokens of these make several chunks, which end among a block's heads.
-LENGTH, HEADS = 700, (100, 2)
+LENGTH, HEADS = 700, (14, 2)
 
 
 @pytest.fixture(autouse=True)
-def on_cuda():
+def on_cuda(configure):
+    """With small chunks, several of which end among a block's heads."""
+    configure("CHUNK_STEPS", 10)
     with use_backend("cuda"):
         yield
 
@@ -60,6 +61,7 @@ def test_no_bit_depends_on_the_number_of_ctas(each_size, options, configure, run
 def test_other_chunks_change_only_the_rounding_of_dk_and_dv(each_size, configure, run):
     """The control: the order of the sums does show."""
     inputs = run.sample((1, 300), size=each_size, heads=(4, 1), dtype=torch.float16)
+    configure("CHUNK_STEPS", 128)
     usual = run.both(inputs)
     configure("CHUNK_STEPS", 3)
     other = run.both(inputs)
@@ -115,6 +117,22 @@ def test_rows_that_see_nothing_or_are_never_seen_reach_no_gradient(each_size, ru
         for name in names:
             inputs[name][:, :unused] = math.nan
         assert_same_bits(run.both(inputs), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_bad_token_reaches_only_the_dq_of_queries_that_see_it(
+    name, dtype, each_size, causal_options, run
+):
+    inputs = run.sample((1, 300), size=each_size, dtype=dtype, **causal_options)
+    expected, token = run.both(inputs)["q"], 150
+    distance = torch.arange(300, device=run.device) - token
+    sees = (distance >= 0) & (distance < inputs.get("window", 300))
+    for value in (math.nan, math.inf, -math.inf, torch.finfo(dtype).max):
+        inputs[name][:, token, :, 41] = value
+        grad = run.both(inputs)["q"]
+        assert_same_bits(grad[:, ~sees], expected[:, ~sees], label=str(value))
+        assert math.isfinite(value) or not grad[:, sees].isfinite().any()
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 8), (1, 200, 1)], ids=str)
