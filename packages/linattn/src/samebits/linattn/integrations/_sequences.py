@@ -23,6 +23,7 @@ class Tokens:
     inputs: tuple[Tensor, ...]  # q, k, v, g and beta, each `[B, T, ...]`
     mask: Tensor | None  # `[B, T]`, false for padding
     options: dict[str, Any]
+    skips_all_padding: bool = False  # else padding after a sequence's start decays its state
 
     @property
     def length(self) -> int:
@@ -52,8 +53,8 @@ class Tokens:
             return self._call(*self.inputs, **options).output
         # Padding before a sequence leaves its state zero, but would move its chunk grid, and so
         # its bits. It goes to the end of one packed row, where the rule skips it.
-        kept = self.mask.cumsum(1) > 0
-        if started is not None:
+        kept = self.mask if self.skips_all_padding else self.mask.cumsum(1) > 0
+        if started is not None and not self.skips_all_padding:
             kept = kept | started[:, None]
         order = (~kept).flatten().argsort(stable=True)
         offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
@@ -116,6 +117,15 @@ class StateCacheLayer(LinearAttentionLayer):  # type: ignore[misc]
             channels = tokens.mT
         self.update_conv_state(torch.nn.functional.pad(channels, (width - channels.shape[-1], 0)))
         return channels.mT
+
+    def replace_history(self, tokens: Tensor) -> None:
+        """`tokens` are what `after_history` returned, in another order."""
+        state = self.conv_states[0] if self._has_numbered_states else self.conv_states
+        if self.record_past:  # the state is those tokens themselves
+            self.conv_states[0] = tokens.mT
+        else:
+            kept = min(state.shape[-1], tokens.shape[1])
+            state[..., -kept:] = tokens.mT[..., -kept:]
 
     def attend(self, tokens: Tokens) -> Tensor:
         if self._adopted is not None:

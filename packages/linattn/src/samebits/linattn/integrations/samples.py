@@ -11,6 +11,8 @@ from transformers.utils.import_utils import is_tracing
 
 from samebits.linattn.integrations._packing import Packing, find_packing, sample_of_each_token
 
+__all__ = ["KEYWORD", "MaskAndPacking", "Packing", "cache_of", "packing_arguments", "padding_mask"]
+
 # The model's keyword for a `MaskAndPacking`, whose mask is None if transformers passes it on.
 KEYWORD = "samebits_packing"
 

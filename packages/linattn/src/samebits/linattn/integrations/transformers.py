@@ -19,13 +19,14 @@ from samebits.core.patching import (
     install,
     known_digest,
     modules_of,
+    patched_methods,
     unwrapped,
 )
 from samebits.linattn.integrations._convolution import convolve
 from samebits.linattn.integrations._forget_gate import forget_gate_terms, is_softplus_gate
 from samebits.linattn.integrations._packing import find_packing
 from samebits.linattn.integrations._parents import KEYWORD, MaskAndPacking, parent_sites
-from samebits.linattn.integrations._sequences import Tokens, state_cache_layer
+from samebits.linattn.integrations._sequences import StateCacheLayer, Tokens, state_cache_layer
 
 __all__ = ["patch"]
 
@@ -49,6 +50,7 @@ class _Call(NamedTuple):
     mask: Tensor | None
     offsets: Tensor | None  # of packed samples
     source: str  # the module that defines the layer
+    whole_model: bool
 
 
 def _forward(
@@ -59,8 +61,14 @@ def _forward(
     *,
     family: Callable[[Any, Tensor, _Call], Tensor],
     source: str,
+    whole_model: bool = False,
     **keywords: Any,
 ) -> Tensor:
+    """samebits-models passes `whole_model`, for two things that change the model a little.
+
+    All padding is then skipped, where otherwise only that before a sequence is. And the gate's
+    parameters are rounded to the tokens' type, so that float32 masters equal their 16-bit copy.
+    """
     cache = keywords.pop("cache_params", cache)  # its name in older versions
     mask, packing = attention_mask, keywords.get(KEYWORD, (None, None))[1]
     if isinstance(mask, MaskAndPacking):
@@ -76,7 +84,7 @@ def _forward(
         mask = mask != 0
         hidden_states = hidden_states * mask[..., None]
     offsets = None if packing.offsets is None else packing.offsets.to(hidden_states.device)
-    return family(layer, hidden_states, _Call(cache, mask, offsets, source))
+    return family(layer, hidden_states, _Call(cache, mask, offsets, source, whole_model))
 
 
 def _attend(
@@ -95,17 +103,36 @@ def _attend(
         history.begin_call(packed=call.offsets is not None)
         if call.offsets is None:
             qkv = history.after_history(qkv, layer.conv_kernel_size)
-    qkv = convolve(layer, call.source, qkv, call.offsets)[:, -length:].contiguous()
+    if call.whole_model and call.mask is not None and call.offsets is None:
+        qkv = _convolve_real_tokens(layer, call.source, qkv, call.mask, history)
+    else:
+        qkv = convolve(layer, call.source, qkv, call.offsets)
+    qkv = qkv[:, -length:].contiguous()
+    if call.whole_model and "A_log" in options:
+        options |= {name: options[name].to(qkv.dtype) for name in ("A_log", "dt_bias")}
 
     value_width = gates[1].shape[-1] * value_dim
     key_width = (qkv.shape[-1] - value_width) // 2
     q, k, v = qkv.split([key_width, key_width, value_width], -1)
     heads = (x.unflatten(-1, (-1, dim)) for x, dim in ((q, key_dim), (k, key_dim), (v, value_dim)))
     options |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
-    tokens = Tokens(rule, (*heads, *gates), call.mask, options)
+    tokens = Tokens(rule, (*heads, *gates), call.mask, options, call.whole_model)
     if call.offsets is not None:
         return tokens.attend_packed(call.offsets)
     return tokens.attend() if history is None else history.attend(tokens)
+
+
+def _convolve_real_tokens(
+    layer: Any, source: str, qkv: Tensor, mask: Tensor, history: StateCacheLayer | None
+) -> Tensor:
+    """Moves the padding, which is zeros, before each row's history and real tokens."""
+    real = torch.nn.functional.pad(mask, (qkv.shape[1] - mask.shape[1], 0), value=True)
+    order = real.to(torch.int8).argsort(dim=1, stable=True)
+    rows = torch.arange(len(qkv), device=qkv.device)[:, None]
+    qkv = qkv[rows, order]
+    if history is not None:
+        history.replace_history(qkv)
+    return convolve(layer, source, qkv)[rows, order.argsort(1)]
 
 
 def _gdn(layer: Any, call: _Call, qkv: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
@@ -172,6 +199,12 @@ _VERSIONS = {
 }
 _FAMILIES = {each: family for family, digests in _VERSIONS.items() for each in digests.split()}
 _LAYER_NAME = re.compile("DeltaNet|DeltaAttention")
+
+
+def is_patched_layer(module: nn.Module) -> bool:
+    """Whether it is a delta-rule layer that runs this patch, and so takes `whole_model`."""
+    forward = patched_methods(module).get("forward")
+    return forward is not None and forward.active and forward.function is _forward
 
 
 def _family(name: str, cls: Any) -> Callable[[Any, Tensor, _Call], Tensor]:
