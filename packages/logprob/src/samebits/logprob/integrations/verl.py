@@ -15,6 +15,7 @@ from samebits.logprob.integrations._verl_heads import flat_head, head, shard_opt
 __all__ = ["patch"]
 
 _FUNCTIONAL = "verl.utils.torch_functional"
+_UNSCALED = "_samebits_unscaled"
 _PARALLEL = "verl.utils.megatron.tensor_parallel"
 
 
@@ -51,7 +52,17 @@ def patch() -> Patch:
     return install(sites, wanted="log-prob function in verl")
 
 
+def scaled_logits(logits: Tensor, temperature: Tensor) -> Tensor:
+    """`logits / temperature`, whose log-probs come from the undivided ones, as a sampler's do."""
+    scaled = logits / temperature.to(logits.dtype)
+    vars(scaled)[_UNSCALED] = logits, temperature.squeeze(-1), scaled._version
+    return scaled
+
+
 def _logprob(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
+    unscaled, temperature, version = getattr(logits, _UNSCALED, (None, None, None))
+    if unscaled is not None and logits._version == version:
+        return selected_logprob(unscaled, labels, temperature=temperature)
     # verl itself overwrites the logits only with flash-attn, and other callers may count on that.
     overwrites = (
         sys.modules[_FUNCTIONAL].FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
