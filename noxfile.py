@@ -36,10 +36,12 @@ LATER_MODELS = "deepseek_v4 or glm5_next or step3p7"
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 ROOT = Path(__file__).parent
-OPERATORS = {
+RELEASED = {
     path.parent.name: path.parent for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
 }
-PACKAGES = {"core": ROOT / "shared", **OPERATORS, "tools": ROOT / "tools"}
+OPERATORS = {name: path for name, path in RELEASED.items() if (path / "csrc").is_dir()}
+PACKAGES = {"core": ROOT / "shared", **RELEASED, "tools": ROOT / "tools"}
+USED_BY_MODELS = ["attention", "linattn", "logprob", "matmul", "moe", "norm", "swiglu"]
 
 
 def split_arguments(
@@ -167,22 +169,25 @@ def installs(session: nox.Session) -> None:
 @nox.session(name="lower-bounds")
 def lower_bounds(session: nox.Session) -> None:
     """Each extra's integration tests, on the oldest framework that the extra allows."""
-    names, more = split_arguments(session, OPERATORS)
+    names, more = split_arguments(session, RELEASED)
     more = ["-k", f"not ({LATER_MODELS})", *more]
     for name in names:
-        project = tomllib.loads((OPERATORS[name] / "pyproject.toml").read_text())["project"]
+        project = tomllib.loads((RELEASED[name] / "pyproject.toml").read_text())["project"]
         for extra, requirements in project.get("optional-dependencies", {}).items():
             oldest = [requirement.replace(">=", "==") for requirement in requirements]
-            run_integration_tests(session, [name], oldest, f"{name}/tests/*_{extra}*.py", more)
+            needed = [name, *USED_BY_MODELS] if name == "models" else [name]
+            run_integration_tests(session, needed, oldest, f"{name}/tests/*_{extra}*.py", more)
 
 
 @nox.session(name="with-verl")
 def with_verl(session: nox.Session) -> None:
-    """A patched hybrid model, on the transformers that verl's and linattn's extras resolve to."""
+    """Patched models, on the transformers that verl's and our extras resolve to."""
     extras = ["samebits-logprob[verl,trl]", "samebits-linattn[transformers]"]
-    names = ["linattn", "logprob", "swiglu"]
     options = ["-k", "not test_integration_fla", *session.posargs]
-    run_integration_tests(session, names, extras, "linattn/tests/*", options)
+    for name in ("linattn", "models"):
+        run_integration_tests(
+            session, ["models", *USED_BY_MODELS], extras, f"{name}/tests/*", options
+        )
 
 
 def run_integration_tests(

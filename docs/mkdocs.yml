@@ -19,6 +19,7 @@ not_in_nav: |
   /shared/README.md
 nav:
   - Start: README.md
+  - Whole models: packages/models/README.md
   - docs/promises.md
   - docs/benchmarks.md
   - docs/integrations.md

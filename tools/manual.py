@@ -7,7 +7,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/*.md", "shared/*.md", "packages/*/*.md")
-ATTACHMENTS = ("LICENSE", "docs/*.css", "docs/*.svg", "examples/*.py", "packages/*/examples/*.py")
+ATTACHMENTS = ("LICENSE", "docs/*.css", "docs/*.svg", "packages/*/examples/*.py")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

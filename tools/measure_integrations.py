@@ -1,7 +1,4 @@
-"""Measures the patches on full-size layers with random weights, for docs/integrations.md.
-
-    python tools/measure_integrations.py speed    # time and peak memory, patched and not
-    python tools/measure_integrations.py drift    # which operations still drift, largest first
+"""Times the one-operator patches on full-size layers with random weights, for the manual.
 
 It needs a GPU, transformers, diffusers and fla-core. `--tiny` tries it on a CPU.
 """
@@ -24,10 +21,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from samebits.adaln.integrations.diffusers import patch as patch_adaln
 from samebits.core import trace
 from samebits.core.bench.clock import Clock
-from samebits.core.testing import Drift, drift_report, in_float64
-from samebits.core.testing.float64 import KINDS
 from samebits.linattn.integrations.transformers import patch as patch_linattn
-from samebits.logprob import selected_logprob
 from samebits.swiglu.integrations.transformers import patch as patch_swiglu
 
 Variant = Callable[[], AbstractContextManager[object]]
@@ -136,56 +130,8 @@ def speed(tiny: bool, with_fla: bool) -> None:
     )
 
 
-def language_drift(model: Any, batch: int, new_tokens: int) -> Drift:
-    torch.manual_seed(0)
-    prompts = torch.randint(model.config.vocab_size, (batch, 2 * new_tokens), device=model.device)
-    options = {"do_sample": True, "top_k": 0, "output_logits": True}
-    sampled = model.generate(
-        prompts, max_new_tokens=new_tokens, return_dict_in_generate=True, **options
-    )
-    tokens = sampled.sequences[:, -new_tokens:]
-    training = model(sampled.sequences).logits[:, -new_tokens - 1 : -1]
-    rollout = torch.stack(sampled.logits, 1)
-    return drift_report(selected_logprob(rollout, tokens), selected_logprob(training, tokens))
-
-
-def sources(unpatched: Variant, patched: Variant) -> Iterator[str]:
-    """Enters each setting in turn, and yields its name."""
-    with unpatched():
-        yield "unpatched"
-        with in_float64(*KINDS.keys() - {"pointwise"}):
-            yield "unpatched: only what the patches replace, and pointwise"
-    with patched():
-        yield "patched"
-        for kind in KINDS:
-            with in_float64(*KINDS.keys() - {kind}):
-                yield f"patched: only {kind}"
-        with in_float64():
-            yield "patched: none of these"
-
-
-@torch.no_grad()
-def drift(tiny: bool) -> None:
-    with device(tiny):
-        model = qwen.Qwen3_5ForCausalLM(qwen_config(tiny)).bfloat16().eval()
-        block = ImageBlock(tiny, 4, 1024)
-    sizes = (1, 2) if tiny else (8, 32)
-    settings = sources(without_fla, partial(patched_qwen, model))
-    reports = {name: language_drift(model, *sizes) for name in settings}
-    print("Qwen3.5: generate against one pass")
-    for name in sorted(reports, key=lambda name: -reports[name].kl):
-        print(f"  {name:<58}{reports[name]}")
-
-    settings = sources(nullcontext, partial(patch_adaln, block.module))
-    shares = {name: (block(slice(1))[1] != block()[1][:1]).double().mean() for name in settings}
-    print("Qwen-Image block: a sample alone against the same among four")
-    for name in sorted(shares, key=lambda name: -float(shares[name])):
-        print(f"  {name:<58}{shares[name]:.2%} of outputs differ")
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["speed", "drift"])
     parser.add_argument("--tiny", action="store_true", help="small layers, on the CPU")
     parser.add_argument(
         "--fla", action="store_true", help="also time FLA, which first tunes itself"
@@ -196,10 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
             parser.error("torch sees no GPU; pass --tiny to try this on the CPU")
         print(torch.cuda.get_device_name())
     torch.manual_seed(0)
-    if options.what == "speed":
-        speed(options.tiny, options.fla)
-    else:
-        drift(options.tiny)
+    speed(options.tiny, options.fla)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ _MORE_MODULES = ("core", "core.patching", "core.testing", "linattn.fla")
 
 def public_modules() -> list[str]:
     packages = {".".join(s.operator.package.split(".")[:2]) for s in installed_suites()}
+    packages.add("samebits.models")
     integrations = [
         module.name
         for parent in (f"{package}.integrations" for package in packages)

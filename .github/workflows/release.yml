@@ -22,6 +22,8 @@ jobs:
           name="${GITHUB_REF_NAME%-v*}"
           if [ "$name" = core ]; then
             uv build --out-dir dist shared
+          elif [ "$name" = models ]; then
+            uv build --out-dir dist packages/models
           else
             uv build --sdist --out-dir dist "packages/$name"
             uvx cibuildwheel --output-dir dist dist/*.tar.gz
@@ -58,7 +60,7 @@ jobs:
         with:
           name: dist
           path: dist
-      - if: ${{ !startsWith(github.ref_name, 'core-') }}
+      - if: ${{ !startsWith(github.ref_name, 'core-') && !startsWith(github.ref_name, 'models-') }}
         run: |
           uv venv --no-project --python 3.12
           uv pip install --no-sources ./shared dist/*-cp312-*.whl

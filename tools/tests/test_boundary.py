@@ -54,4 +54,5 @@ def test_imports_go_one_way():
     imports = imports_by_module()
     graphlib.TopologicalSorter(imports).prepare()  # raises for a circle
     for module, others in imports.items():
-        assert {other.split(".")[1] for other in others} <= {module.split(".")[1], "core"}, module
+        package, imported = module.split(".")[1], {other.split(".")[1] for other in others}
+        assert package == "models" or imported <= {package, "core"}, module

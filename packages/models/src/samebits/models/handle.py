@@ -1,0 +1,43 @@
+"""A model's patch, and how it reports what it leaves."""
+
+import re
+import warnings
+from typing import Literal
+
+from samebits.core.patching import Patch, PatchError
+
+OnUncovered = Literal["warn", "raise", "ignore"]
+
+
+class UncoveredWarning(UserWarning):
+    """Parts of a patched model may still drift."""
+
+
+class ModelPatch(Patch):
+    """What `patch` returns.
+
+    Attributes:
+        uncovered: the reason why each module may still drift, by its name. Empty if none may.
+    """
+
+    uncovered: dict[str, str]
+
+
+def report(uncovered: dict[str, str], action: OnUncovered) -> None:
+    if not uncovered or action == "ignore":
+        return
+    message = "these parts may still drift:\n" + "\n".join(f"  {x}" for x in summary(uncovered))
+    if action == "raise":
+        raise PatchError(message)
+    warnings.warn(message, UncoveredWarning, stacklevel=6)
+
+
+def summary(uncovered: dict[str, str]) -> list[str]:
+    """A line for each kind of part, since a model repeats its layers."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, reason in uncovered.items():
+        alike.setdefault((re.sub(r"\.\d+", "", name), reason), []).append(name)
+    return [
+        f"{first}{f' and {len(others)} like it' if others else ''}: {reason}"
+        for (_, reason), (first, *others) in alike.items()
+    ]

@@ -1,0 +1,1 @@
+"""Patches for frameworks that build the model themselves."""

@@ -1,0 +1,1 @@
+"""What is particular to transformers. Only this package imports it."""

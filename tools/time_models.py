@@ -1,0 +1,91 @@
+"""Times whole transformers models on a GPU, unpatched and patched, and measures their drift.
+
+Each has a real model's widths, a few of its layers and random bfloat16 weights.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from samebits.models import find_drift, patch
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3-8B": (
+        "qwen3",
+        QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8},
+    ),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        QWEN3
+        | {"hidden_size": 2048, "num_key_value_heads": 4, "norm_topk_prob": True}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+    "Qwen3.5": ("qwen3_5_text", {}),
+}
+TRAINED, PROMPTS, NEW_TOKENS = (2, 4096), (32, 512), 16
+
+
+def build(name: str, layers: int) -> Any:
+    family, sizes = MODELS[name]
+    config = AutoConfig.for_model(family, **sizes, num_hidden_layers=layers, eos_token_id=None)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def milliseconds(call: Callable[[], object], repeats: int = 3) -> float:
+    """By the clock, after one call that compiles and plans."""
+    times = []
+    for _ in range(1 + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times[1:])
+
+
+def train(model: Any, ids: torch.Tensor) -> None:
+    """Without the head, which a trainer fuses with its loss."""
+    model.zero_grad()
+    hidden = model.model(ids, use_cache=False).last_hidden_state
+    hidden.backward(hidden.detach())
+
+
+def measure(model: Any) -> str:
+    ids, prompts = (torch.randint(1000, shape, device="cuda") for shape in (TRAINED, PROMPTS))
+    model.train().zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    weights = torch.cuda.memory_allocated()
+    training = milliseconds(partial(train, model, ids))
+    memory = (torch.cuda.max_memory_allocated() - weights) / 2**30
+    model.eval().zero_grad()
+    mask = torch.ones_like(prompts)
+    generate = partial(model.generate, prompts, attention_mask=mask, pad_token_id=0)
+    one, many = (milliseconds(partial(generate, max_new_tokens=1 + n)) for n in (0, NEW_TOKENS))
+    drift = find_drift(model, prompts[:4, :32], decoded_tokens=8).drift.differing
+    return f"{training:.1f} | {memory:.1f} | {(many - one) / NEW_TOKENS:.1f} | {drift:.0%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), help="default: all")
+    parser.add_argument("--layers", type=int, default=8)
+    arguments = parser.parse_args()
+    print("| Model | | With backward, ms | Memory, GiB | A token, ms | Log-probs that differ |")
+    print("|---|---|--:|--:|--:|--:|")
+    for name in arguments.models:
+        model = build(name, arguments.layers)
+        print(f"| {name} | unpatched | {measure(model)} |", flush=True)
+        with patch(model, on_uncovered="raise"):
+            print(f"| | patched | {measure(model)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
