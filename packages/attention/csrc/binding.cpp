@@ -12,9 +12,10 @@ SAMEBITS_FIELDS(Sequences, count, packed, query_rows, key_rows, query_starts, qu
 SAMEBITS_FIELDS(Problem, q, k, v, dtype, heads, kv_heads, head_size, sequences, causal, window,
                 scale, softcap, sinks, sinks_dtype);
 SAMEBITS_FIELDS(Pages, table, count, size);
-SAMEBITS_FIELDS(Plan, ctas, tile_heads, tile_tokens, segment_tiles, variant);
+SAMEBITS_FIELDS(PrefillPlan, ctas, tile_heads, tile_tokens);
+SAMEBITS_FIELDS(DecodePlan, query_tiles, cluster, lookahead);
 SAMEBITS_FIELDS(Workspace, next_item, totals, slots, partials, splits, split_count);
-SAMEBITS_FIELDS(Forward, problem, dropped_keys, pages, result, lse, plan, workspace);
+SAMEBITS_FIELDS(Forward, problem, dropped_keys, pages, result, lse);
 SAMEBITS_FIELDS(BackwardWorkspace, delta, dq_sums, dkv_sums, work_ends, counters, dq_counters,
                 dkv_counters);
 SAMEBITS_FIELDS(Backward, problem, batches, upstream, result, lse, grad_q, grad_k, grad_v,
@@ -22,6 +23,7 @@ SAMEBITS_FIELDS(Backward, problem, batches, upstream, result, lse, grad_q, grad_
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
-  def_launcher(module, "forward", &forward, "call");
+  def_launcher(module, "prefill", &launch_prefill, "call, plan, workspace");
+  def_launcher(module, "decode", &launch_decode, "call, plan");
   def_launcher(module, "backward", &backward, "call");
 }

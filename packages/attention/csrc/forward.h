@@ -1,20 +1,36 @@
-// The forward launcher's arguments, which cuda/forward.py fills.
+// The forward launchers' arguments, which cuda/forward.py fills.
 #pragma once
 
 #include "attention.h"
 
 namespace samebits::attention {
 
+constexpr int kNoWindow = 1 << 30;
+
 struct Pages {
   Indices table;  // null if the call isn't paged. Its stride steps from a sequence to the next
   int count, size;
 };
 
+// What the prefill and decode kernels both take.
+struct Forward {
+  Problem problem;
+  Indices dropped_keys;
+  Pages pages;
+  void* result;
+  float* lse;
+};
+
 // How the work is divided among CTAs. None of it changes a bit.
-struct Plan {
+struct PrefillPlan {
   int ctas;
   int tile_heads, tile_tokens;  // a query tile's rows are tokens x heads that share their keys
-  int segment_tiles, variant;
+};
+
+struct DecodePlan {
+  int query_tiles;  // for each sequence and head of k
+  int cluster;      // the CTAs that share a sequence's segments
+  int lookahead;    // the tiles of keys in flight: 1 or 2
 };
 
 // A sequence whose segments are separate work items. Its partial result for (segment, query, head)
@@ -25,24 +41,16 @@ struct alignas(16) Split {
 };
 
 struct Workspace {
-  int* next_item;   // hands out work items. If null, the CTAs take them in rotation
-  float* totals;    // [ctas, 128, head_size], where shared memory has no room for the folded sums
+  int* next_item;   // hands out work items. Null if there is a CTA for each
+  float* totals;    // [ctas, tile rows, head_size - 64]: what shared memory has no room for
   int slots;        // 0 if no sequence may be split
   float* partials;  // [slots, head_size], then [slots, 2] of max and sum
   Split* splits;    // one for each sequence, at most
   int* split_count;
 };
 
-struct Forward {
-  Problem problem;
-  Indices dropped_keys;
-  Pages pages;
-  void* result;
-  float* lse;
-  Plan plan;
-  Workspace workspace;
-};
-
-void forward(const Forward& call, Stream stream);
+void launch_prefill(const Forward& call, const PrefillPlan& plan, const Workspace& workspace,
+                    Stream stream);
+void launch_decode(const Forward& call, const DecodePlan& plan, Stream stream);
 
 }  // namespace samebits::attention

@@ -23,13 +23,24 @@ __device__ __forceinline__ int clamped_index(const Indices& x, int at, int missi
   return value < low ? low : value > high ? high : static_cast<int>(value);
 }
 
+// A sequence's start, and its number of rows.
+__device__ __forceinline__ int2 range_at(const Sequences& all, int s, const Indices& starts,
+                                         const Indices& ends, int rows) {
+  int start = clamped_index(starts, s, 0, -1, rows),
+      end = clamped_index(ends, s, rows, 0, rows + 1);
+  // An inner offset outside the tensor empties its two sequences, which would overlap the others.
+  if (all.packed && starts.data != nullptr) {
+    if (start < 0 && s > 0) start = rows;
+    if (end > rows && s < all.count - 1) end = 0;
+  }
+  start = max(start, 0);
+  return {start, max(min(end, rows) - start, 0)};
+}
+
 __device__ __forceinline__ Sequence sequence_at(const Sequences& all, int s) {
-  const int query_rows = all.query_rows, key_rows = all.key_rows;
-  const int query_start = clamped_index(all.query_starts, s, 0, 0, query_rows);
-  const int query_end = clamped_index(all.query_ends, s, query_rows, query_start, query_rows);
-  const int key_start = clamped_index(all.key_starts, s, 0, 0, key_rows);
-  const int key_end = clamped_index(all.key_ends, s, key_rows, key_start, key_rows);
-  return {all.packed ? 0 : s, query_start, query_end - query_start, key_start, key_end - key_start};
+  const int2 queries = range_at(all, s, all.query_starts, all.query_ends, all.query_rows);
+  const int2 keys = range_at(all, s, all.key_starts, all.key_ends, all.key_rows);
+  return {all.packed ? 0 : s, queries.x, queries.y, keys.x, keys.y};
 }
 
 }  // namespace samebits::attention

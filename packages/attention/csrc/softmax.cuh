@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "samebits/convert.cuh"
 #include "samebits/sm90/fast_math.cuh"
+#include "samebits/sm90/mma.cuh"
 
 namespace samebits::attention {
 
@@ -36,33 +37,62 @@ struct alignas(8) Stats {
 // The maximum starts finite, so that masked keys need no special case.
 __device__ __forceinline__ Stats no_keys() { return {-FLT_MAX, 0.0f}; }
 
+// The bits depend on these two: the keys after which online softmax restarts, and those in a tile.
+constexpr int kSegmentKeys = 1024;
+__host__ __device__ constexpr int tile_keys(int head_size) { return head_size == 256 ? 64 : 128; }
+
 // A thread has two rows of a tile: its element i is in row `row_of(i)`. Four lanes share a row.
 __host__ __device__ constexpr int row_of(int i) { return i / 2 % 2; }
 
-// One tile of online softmax. Turns scores into probabilities, and gives the factor for each row's
-// earlier output. `stats[row].sum` covers this thread's columns only.
+// The largest of each row's values, over the four lanes that share it.
 template <int kCount>
-__device__ __forceinline__ void softmax_step(float (&scores)[kCount], float to_logit,
-                                             Stats (&stats)[2], float (&rescale)[2]) {
+__device__ __forceinline__ void row_maxima(const float (&values)[kCount], float (&maxima)[2]) {
   float largest[4];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    largest[i % 4] = i < 4 ? scores[i] : fmaxf(largest[i % 4], scores[i]);
+    largest[i % 4] = i < 4 ? values[i] : fmaxf(largest[i % 4], values[i]);
   }
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    float top = fmaxf(largest[2 * row], largest[2 * row + 1]);
-    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-    top = fmaxf(stats[row].max, top * to_logit);
+    const float own = fmaxf(largest[2 * row], largest[2 * row + 1]);
+    const float pair = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
+    maxima[row] = fmaxf(pair, __shfl_xor_sync(~0u, pair, 2));
+  }
+}
+
+// Begins a tile of online softmax, given its largest scores: rescales what earlier tiles summed.
+// Until the segment ends, `stats[row].sum` covers this thread's columns only.
+template <int kCount>
+__device__ __forceinline__ void raise_maxima(const float (&maxima)[2], float to_logit,
+                                             Stats (&stats)[2], float (&output)[kCount]) {
+  float rescale[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float top = fmaxf(stats[row].max, maxima[row] * to_logit);
     rescale[row] = sm90::fast_exp2(stats[row].max - top);
     stats[row] = {top, stats[row].sum * rescale[row]};
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    scores[i] = sm90::fast_exp2(fmaf(scores[i], to_logit, -stats[row_of(i)].max));
-    stats[row_of(i)].sum += scores[i];
+  for (int i = 0; i < kCount; ++i) output[i] *= rescale[row_of(i)];
+}
+
+// The probabilities of 16 keys, and this thread's sum of them for each row. A tile adds these sums
+// to its stats in the keys' order.
+struct Probabilities {
+  sm90::Fragment rounded;
+  float2 sums;
+};
+
+template <typename T>
+__device__ __forceinline__ Probabilities probabilities_of(const float* scores, float to_logit,
+                                                          const Stats (&stats)[2]) {
+  float p[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    p[i] = sm90::fast_exp2(fmaf(scores[i], to_logit, -stats[row_of(i)].max));
   }
+  return {{pack<T>(p), pack<T>(p + 2), pack<T>(p + 4), pack<T>(p + 6)},
+          {(p[0] + p[1]) + (p[4] + p[5]), (p[2] + p[3]) + (p[6] + p[7])}};
 }
 
 // Ends a segment: adds the sums of the four lanes that share a row.

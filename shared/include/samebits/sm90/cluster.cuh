@@ -1,7 +1,7 @@
 // Clusters: CTAs that run together, and can reach each other's shared memory.
 #pragma once
 
-#include <cstdint>
+#include "samebits/sm90/mbarrier.cuh"
 
 namespace samebits::sm90 {
 
@@ -9,6 +9,11 @@ namespace samebits::sm90 {
 // the second.
 __device__ __forceinline__ void cluster_arrive() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+// An arrival that makes no write visible, and so costs no fence.
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 __device__ __forceinline__ void cluster_wait() {
@@ -26,6 +31,18 @@ __device__ __forceinline__ T* map_shared_rank(T* pointer, int rank) {
   T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(pointer), "r"(rank));
   return remote;
+}
+
+// Stores to the same place in CTA `rank`, and counts the 8 bytes on its barrier, as TMA would.
+__device__ __forceinline__ void store_remote(void* target, float2 value, Mbarrier& barrier,
+                                             int rank) {
+  asm volatile(
+      "{.reg .b32 target, barrier;"
+      "mapa.shared::cluster.u32 target, %0, %4; mapa.shared::cluster.u32 barrier, %3, %4;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [target], {%1, %2}, "
+      "[barrier];}" ::"r"(smem_address(target)),
+      "f"(value.x), "f"(value.y), "r"(smem_address(&barrier)), "r"(rank)
+      : "memory");
 }
 
 }  // namespace samebits::sm90

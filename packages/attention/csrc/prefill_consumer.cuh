@@ -1,13 +1,13 @@
 // A consumer warpgroup, which has 64 rows of each work item.
 //
-// It starts a tile's q k^T and the previous tile's p v together, and runs the softmax during the
-// second. The two warpgroups take turns to start their products, so that one's softmax also
-// overlaps the other's products.
+// For each tile it runs q k^T, the softmax and p v, one after another. The warpgroups drift apart,
+// so one's softmax overlaps the others' products.
 #pragma once
 
-#include "forward_epilogue.cuh"
+#include "prefill_epilogue.cuh"
+#include "forward_padding.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 template <typename C>
 class Consumer {
@@ -16,30 +16,28 @@ class Consumer {
       : params(params), storage(storage), warpgroup(warpgroup) {}
 
   __device__ __forceinline__ void run() {
-    store_padding<C>(params);
-    if (warpgroup == 1) end_turn();
+    store_padding(params, blockIdx.x + threadIdx.x / kWarp * gridDim.x,
+                  gridDim.x * C::kConsumerWarps);
     for (PipelineState work_state{kWorkStages};; work_state.advance(), query_state.advance()) {
       storage.work_pipeline.consumer_wait(work_state);
       const Work& work = storage.work[work_state.index()];
       const int first_tile = warp_uniform(work.first_tile), end_tile = warp_uniform(work.end_tile);
       if (first_tile == end_tile) break;
-      const bool both = warp_uniform(work.tokens) * params.plan.tile_heads > kWgmmaM;
       storage.query_pipeline.consumer_wait(query_state);
-      if (both || warpgroup == 0) {
-        attend(work, first_tile, end_tile, both && !(params.plan.variant & 2));
+      if (warp_uniform(work.tokens) * params.plan.tile_heads > warpgroup * kWgmmaM) {
+        attend(work, first_tile, end_tile);
       } else {
         skip(end_tile - first_tile);
       }
-      warp_release(storage.work_pipeline, work_state);
+      storage.work_pipeline.consumer_release(work_state);
     }
-    if (warpgroup == 0) wait_for_turn();
   }
 
  private:
   using T = typename C::T;
   using Scores = Accumulator<C::kTileKeys>;
   using Output = Accumulator<C::kHeadSize>;
-  using Probabilities = Fragment[C::kTileKeys / kWgmmaK];
+  using Weights = Fragment[C::kTileKeys / kWgmmaK];
   using Queries = Fragment[C::kQueriesInRegisters ? C::kHeadSize / kWgmmaK : 1];
   static constexpr int kBlockSteps = kBoxColumns / kWgmmaK;
 
@@ -48,17 +46,9 @@ class Consumer {
   const int warpgroup;
   PipelineState query_state{1}, state{C::kStages};  // k and v pass through their rings in step
 
-  __device__ __forceinline__ void wait_for_turn() const {
-    named_barrier_sync<kConsumerThreads>(kFirstTurnBarrier + warpgroup);
-  }
-
-  __device__ __forceinline__ void end_turn() const {
-    named_barrier_arrive<kConsumerThreads>(kFirstTurnBarrier + 1 - warpgroup);
-  }
-
   // For an item with no rows for this warpgroup.
   __device__ __forceinline__ void skip(int tiles) {
-    warp_release(storage.query_pipeline, query_state);
+    storage.query_pipeline.consumer_release(query_state);
 #pragma unroll 1
     for (; tiles > 0; --tiles, state.advance()) {
       storage.key_pipeline.consumer_wait(state);
@@ -78,8 +68,12 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void start_scores(Scores& scores, Queries& queries) const {
+  __device__ __forceinline__ void multiply_keys(Scores& scores, Queries& queries) {
     const auto& keys = storage.keys[state.index()];
+    // The first wgmma overwrites them, which the compiler can't know.
+#pragma unroll
+    for (float& score : scores) asm volatile("" : "=f"(score));
+    storage.key_pipeline.consumer_wait(state);
     warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < C::kHeadSize / kWgmmaK; ++step) {
@@ -94,20 +88,24 @@ class Consumer {
       }
     }
     warpgroup_commit_batch();
+    warpgroup_wait<0>(scores);
+    warp_release(storage.key_pipeline, state);
   }
 
-  __device__ __forceinline__ void start_output(Output& output, Probabilities& probabilities,
-                                               PipelineState at) const {
-    const auto& values = storage.values[at.index()];
-    storage.value_pipeline.consumer_wait(at);
-    warpgroup_arrive(output, probabilities);
+  __device__ __forceinline__ void multiply_values(Output& output, Weights& weights) {
+    const auto& values = storage.values[state.index()];
+    storage.value_pipeline.consumer_wait(state);
+    warpgroup_arrive(output, weights);
 #pragma unroll
     for (int step = 0; step < C::kTileKeys / kWgmmaK; ++step) {
       wgmma<T, Major::MN>(
-          output, probabilities[step],
+          output, weights[step],
           make_tile_desc<Major::MN, false>(&values, step, sizeof(values.blocks[0])));
     }
     warpgroup_commit_batch();
+    warpgroup_wait<0>(output, weights);
+    warp_release(storage.value_pipeline, state);
+    state.advance();
   }
 
   // Sets the score to -inf where `hidden(key - limit(token))`.
@@ -140,84 +138,48 @@ class Consumer {
     }
   }
 
-  static __device__ __forceinline__ void round(const Scores& scores, Probabilities& probabilities) {
+  __device__ __forceinline__ void softmax(const Scores& scores, Stats (&stats)[2], Output& output,
+                                          Weights& weights) const {
+    float maxima[2];
+    row_maxima(scores, maxima);
+    raise_maxima(maxima, params.scales.to_logit, stats, output);
 #pragma unroll
-    for (int i = 0; i < C::kTileKeys / 4; ++i)
-      probabilities[i / 4].x[i % 4] = pack<T>(&scores[2 * i]);
+    for (int step = 0; step < C::kTileKeys / kWgmmaK; ++step) {
+      const Probabilities p = probabilities_of<T>(&scores[8 * step], params.scales.to_logit, stats);
+      weights[step] = p.rounded;
+      stats[0].sum += p.sums.x, stats[1].sum += p.sums.y;
+    }
   }
 
-  __device__ __forceinline__ void attend(const Work& work, int first_tile, int end_tile,
-                                         bool takes_turns) {
+  __device__ __forceinline__ void attend(const Work& work, int tile, int end_tile) {
     const int clear_begin = warp_uniform(work.clear_begin),
               clear_end = warp_uniform(work.clear_end);
-    const int segment_mask = params.plan.segment_tiles - 1;
     Queries queries;
-    Scores scores;
-    Probabilities probabilities;
-    Stats stats[] = {no_keys(), no_keys()};
-    float rescale[2];
-
     if constexpr (C::kQueriesInRegisters) read_queries(queries);
-    storage.key_pipeline.consumer_wait(state);
-    start_scores(scores, queries);
     Output output = {};
-    warpgroup_wait<0>(scores);
-    warp_release(storage.key_pipeline, state);
-    if constexpr (C::kQueriesInRegisters) warp_release(storage.query_pipeline, query_state);
-    cap_and_mask(scores, work, first_tile, clear_begin, clear_end);
-    softmax_step(scores, params.scales.to_logit, stats, rescale);
-    round(scores, probabilities);
-
-    bool has_total = false;
+    Stats stats[] = {no_keys(), no_keys()};
 #pragma unroll 1
-    for (int tile = first_tile + 1; tile < end_tile; ++tile) {
-      const PipelineState previous = state;
-      state.advance();
-      storage.key_pipeline.consumer_wait(state);
-      if (takes_turns) wait_for_turn();
-      start_scores(scores, queries);
-      start_output(output, probabilities, previous);
-      if (takes_turns) end_turn();
-
-      const bool restarts = (tile & segment_mask) == 0;
-      Stats finished[] = {stats[0], stats[1]};
-      if (restarts) stats[0] = stats[1] = no_keys();
-      warpgroup_wait<1>(scores);
-      warp_release(storage.key_pipeline, state);
+    for (bool has_total = false;;) {
+      Scores scores;
+      Weights weights;
+      multiply_keys(scores, queries);
+      if (tile + 1 == end_tile) storage.query_pipeline.consumer_release(query_state);
       cap_and_mask(scores, work, tile, clear_begin, clear_end);
-      softmax_step(scores, params.scales.to_logit, stats, rescale);
-      warpgroup_fence_operand(scores);
+      softmax(scores, stats, output, weights);
+      multiply_values(output, weights);
+      if (++tile < end_tile && uint32_t(tile) % C::kSegmentTiles != 0) continue;
 
-      // In each branch, since ptxas would move one wait before them to the top of the softmax.
-      const auto finish_output = [&] {
-        warpgroup_wait<0>(output, probabilities);
-        warp_release(storage.value_pipeline, previous);
-        round(scores, probabilities);
-      };
-      if (restarts) {
-        Total<C> total(params, storage);
-        for (Stats& row : finished) row = of_whole_row(row);
-        finish_output();
-        if (has_total) total.fold_into(output, finished);
-        total.store(output, finished);
-        has_total = true;
+      Total<C> total(params, storage);
+      for (Stats& row : stats) row = of_whole_row(row);
+      if (has_total) total.fold_into(output, stats);
+      if (tile == end_tile) break;
+      total.store(output, stats);
+      has_total = true;
+      stats[0] = stats[1] = no_keys();
 #pragma unroll
-        for (float& sum : output) sum = 0;
-      } else {
-        finish_output();
-#pragma unroll
-        for (int i = 0; i < C::kHeadSize / 2; ++i) output[i] *= rescale[row_of(i)];
-      }
+      for (float& sum : output) sum = 0;
     }
 
-    if constexpr (!C::kQueriesInRegisters) warp_release(storage.query_pipeline, query_state);
-    start_output(output, probabilities, state);
-    for (Stats& row : stats) row = of_whole_row(row);
-    warpgroup_wait<0>(output, probabilities);
-    warp_release(storage.value_pipeline, state);
-    state.advance();
-
-    if (has_total) Total<C>(params, storage).fold_into(output, stats);
     if (work.slot >= 0) {
       store_partial<C>(params, work, output, stats);
     } else {
@@ -226,4 +188,4 @@ class Consumer {
   }
 };
 
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill

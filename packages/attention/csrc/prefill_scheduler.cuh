@@ -6,10 +6,10 @@
 // through the sequences once, 32 at a time.
 #pragma once
 
-#include "forward_storage.cuh"
+#include "prefill_storage.cuh"
 #include "sequence.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 constexpr int kSectionBytes = 16 << 20;
 
@@ -33,7 +33,7 @@ class Scheduler {
  public:
   __device__ __forceinline__ Scheduler(const Params& params, PlannedSequence* planned)
       : params(params), planned(planned) {
-    if (!splits_only_the_tail()) return;
+    if (params.workspace.slots == 0) return;
     float cost = 0;
 #pragma unroll 2
     for (int s = opaque_thread_index() % kWarp; s < params.problem.sequences.count; s += kWarp) {
@@ -73,13 +73,8 @@ class Scheduler {
   int next_sequence = 0, end_item = 0, slots = 0, splits = 0;
   float cost_left = 0;  // of the sequences not yet planned
 
-  // A split costs traffic, so a large batch splits only the sequences that would finish late.
-  __device__ __forceinline__ bool splits_only_the_tail() const {
-    return params.workspace.slots > 0 && params.workspace.next_item != nullptr;
-  }
-
-  __device__ __forceinline__ int segment_of(int position) const {
-    return uint32_t(position) / C::kTileKeys >> (__ffs(params.plan.segment_tiles) - 1);
+  static __device__ __forceinline__ int segment_of(uint32_t position) {
+    return position / kSegmentKeys;
   }
 
   // The first key that any query sees.
@@ -103,8 +98,7 @@ class Scheduler {
     int shift = 0;
     if (s < params.problem.sequences.count) {
       sequence = sequence_at(params.problem.sequences, s);
-      shift = clamped_index(params.dropped_keys, s, 0, 0, INT_MAX);
-      shift -= segment_of(shift) * params.plan.segment_tiles * C::kTileKeys;
+      shift = clamped_index(params.dropped_keys, s, 0, 0, INT_MAX) % kSegmentKeys;
     }
     int pieces = query_tiles(sequence.queries), first_slot = -1;
 
@@ -112,11 +106,10 @@ class Scheduler {
       const int segments = segment_of(shift + max(sequence.keys - 1, 0)) + 1 -
                            segment_of(shift + first_seen(sequence.queries, sequence.keys));
       bool split = pieces == 1 && segments > 1 && sequence.queries <= sequence.keys;
-      if (splits_only_the_tail()) {
-        const float cost = cost_of(sequence), up_to_here = inclusive_sum(cost);
-        split &= cost * gridDim.x > (cost_left - up_to_here + cost) * params.head_groups;
-        cost_left -= of_last_lane(up_to_here);
-      }
+      // A split costs traffic, so it is only for a sequence that would finish after the rest.
+      const float cost = cost_of(sequence), up_to_here = inclusive_sum(cost);
+      split &= cost * gridDim.x > (cost_left - up_to_here + cost) * params.head_groups;
+      cost_left -= of_last_lane(up_to_here);
       const int64_t needed = int64_t{segments} * (sequence.queries * params.problem.heads);
       const int wanted = split && needed <= capacity ? needed : 0;
       const int end_slot = slots + inclusive_sum(wanted);
@@ -149,7 +142,7 @@ class Scheduler {
 
   __device__ __forceinline__ void describe(int s, const PlannedSequence& sequence, int item,
                                            Work& work) const {
-    const Plan& plan = params.plan;
+    const PrefillPlan& plan = params.plan;
     const bool split = sequence.first_slot >= 0;
 
     // Counts back from the sequence's last item, so that a short section comes first.
@@ -178,9 +171,9 @@ class Scheduler {
     w.slot = -1;
     if (split) {
       const int index = sequence.pieces - 1 - piece;
-      const int begin = (segment_of(w.first_tile * C::kTileKeys) + index) * plan.segment_tiles;
+      const int begin = (segment_of(w.first_tile * C::kTileKeys) + index) * C::kSegmentTiles;
       w.first_tile = max(w.first_tile, begin);
-      w.end_tile = min(w.end_tile, begin + plan.segment_tiles);
+      w.end_tile = min(w.end_tile, begin + C::kSegmentTiles);
       w.slot = sequence.first_slot + index * sequence.queries * params.problem.heads + first_head;
     }
     w.batch = batch, w.first_row = sequence.query_start + first_token, w.first_head = first_head;
@@ -192,4 +185,4 @@ class Scheduler {
   }
 };
 
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill

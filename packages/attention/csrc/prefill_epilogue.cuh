@@ -2,65 +2,80 @@
 // partial result, or stores the final one.
 #pragma once
 
-#include "forward_storage.cuh"
-#include "sequence.cuh"
+#include "prefill_storage.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 // The tile's row for this thread's row 0 or 1.
 __device__ __forceinline__ int tile_row(int row) {
-  const int thread = opaque_thread_index();
+  const uint32_t thread = opaque_thread_index();
   return thread / kWarp * kWarpRows + thread % kWarp / 4 + 8 * row;
 }
 
-// The fold of a work item's finished segments. Registers have no room for it.
+// The fold of a work item's finished segments. Registers have no room for it, and shared memory
+// has room for 64 columns, so the rest is in global memory, where it stays in L2.
 template <typename C>
 class Total {
  public:
   using Output = Accumulator<C::kHeadSize>;
+  static constexpr int kVectors = C::kHeadSize / 8, kGlobalVectors = kVectors - kSharedVectors;
 
   __device__ __forceinline__ Total(const Params& params, Storage<C>& storage)
-      : stats(storage.total_stats) {
-    const int thread = opaque_thread_index(), warp = thread / kWarp;
-    if constexpr (C::kTotalsInShared) {
-      sums = &storage.warps[warp].totals[0][thread % kWarp];
-    } else {
-      auto* all = reinterpret_cast<WarpTotals<C>*>(params.workspace.totals);
-      sums = &all[blockIdx.x * kConsumerWarps + warp][0][thread % kWarp];
-    }
-  }
-
-  __device__ __forceinline__ void store(const Output& output, const Stats (&whole)[2]) {
-    __syncwarp();
-    if (threadIdx.x % 4 == 0) stats[tile_row(0)] = whole[0], stats[tile_row(1)] = whole[1];
-#pragma unroll
-    for (int i = 0; i < C::kHeadSize / 2; i += 4) {
-      sums[i / 4 * kWarp] = {output[i], output[i + 1], output[i + 2], output[i + 3]};
-    }
-    __syncwarp();
-  }
+      : params(params), storage(storage) {}
 
   // Replaces a segment with the fold of the total and it.
   __device__ __forceinline__ void fold_into(Output& output, Stats (&whole)[2]) const {
     Fold folds[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      Stats total = stats[tile_row(row)];
+      Stats total = storage.total_stats[tile_row(row)];
       folds[row] = fold_stats(total, whole[row]);
       whole[row] = total;
     }
+    const float4 *global = global_sums(), *shared = shared_sums();
 #pragma unroll
-    for (int i = 0; i < C::kHeadSize / 2; i += 4) {
-      const float4 total = sums[i / 4 * kWarp];
-      output[i] = folds[0](total.x, output[i]), output[i + 1] = folds[0](total.y, output[i + 1]);
-      output[i + 2] = folds[1](total.z, output[i + 2]);
-      output[i + 3] = folds[1](total.w, output[i + 3]);
+    for (int i = 0; i < kVectors; ++i) {
+      const float4 total =
+          i < kGlobalVectors ? global[i * kWarp] : shared[(i - kGlobalVectors) * kWarp];
+      float* sums = &output[4 * i];
+      sums[0] = folds[0](total.x, sums[0]), sums[1] = folds[0](total.y, sums[1]);
+      sums[2] = folds[1](total.z, sums[2]), sums[3] = folds[1](total.w, sums[3]);
     }
   }
 
+  __device__ __forceinline__ void store(const Output& output, const Stats (&whole)[2]) {
+    __syncwarp();
+    if (threadIdx.x % 4 == 0) {
+      storage.total_stats[tile_row(0)] = whole[0], storage.total_stats[tile_row(1)] = whole[1];
+    }
+    float4 *global = global_sums(), *shared = shared_sums();
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const float4 sums{output[4 * i], output[4 * i + 1], output[4 * i + 2], output[4 * i + 3]};
+      if (i < kGlobalVectors) {
+        global[i * kWarp] = sums;
+      } else {
+        shared[(i - kGlobalVectors) * kWarp] = sums;
+      }
+    }
+    __syncwarp();
+  }
+
  private:
-  Stats* stats;
-  float4* sums;
+  const Params& params;
+  Storage<C>& storage;
+
+  __device__ __forceinline__ float4* shared_sums() const {
+    const uint32_t thread = opaque_thread_index();
+    return &storage.warps[thread / kWarp].totals[0][thread % kWarp];
+  }
+
+  __device__ __forceinline__ float4* global_sums() const {
+    const uint32_t thread = opaque_thread_index();
+    const uint32_t warp = blockIdx.x * C::kConsumerWarps + thread / kWarp;
+    return reinterpret_cast<float4*>(params.workspace.totals) +
+           (warp * kGlobalVectors * kWarp + thread % kWarp);
+  }
 };
 
 // Which query a row of the tile is.
@@ -103,7 +118,7 @@ __device__ __forceinline__ void store_rows(const Params& params, const Work& wor
                                            Storage<C>& storage,
                                            const Fragment (&result)[C::kHeadSize / 16]) {
   constexpr int kVectors = C::kStagedColumns / 8, kRowVectors = C::kHeadSize / 8;
-  const int thread = opaque_thread_index(), warp = thread / kWarp, lane = thread % kWarp;
+  const uint32_t thread = opaque_thread_index(), warp = thread / kWarp, lane = thread % kWarp;
   const int heads = params.problem.heads, tokens = work.tokens;
   const int64_t first_row =
       int64_t{work.batch} * params.problem.sequences.query_rows + work.first_row;
@@ -118,14 +133,20 @@ __device__ __forceinline__ void store_rows(const Params& params, const Work& wor
       stmatrix<false>(&staged[lane % 16][(i + lane / 16) ^ lane % 8], result[(first + i) / 2]);
     }
     __syncwarp();
+    constexpr int kStepRows = kWarp / kVectors;
+    const uint32_t vector = lane % kVectors;
+    uint4 values[kWarpRows / kStepRows];
 #pragma unroll
-    for (int step = 0; step < kWarpRows; step += kWarp / kVectors) {
-      const int row = step + lane / kVectors, vector = lane % kVectors;
-      const Query query(params, warp * kWarpRows + row);
-      const uint4 value = staged[row][vector ^ row % 8];
-      if (query.token < tokens) {
-        target[uint32_t((query.token * heads + query.head) * kRowVectors + first + vector)] = value;
-      }
+    for (int step = 0; step < kWarpRows / kStepRows; ++step) {
+      const uint32_t row = step * kStepRows + lane / kVectors;
+      values[step] = staged[row][vector ^ row % 8];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < kWarpRows / kStepRows; ++step) {
+      const Query query(params, warp * kWarpRows + step * kStepRows + lane / kVectors);
+      const uint32_t offset = (query.token * heads + query.head) * kRowVectors + first + vector;
+      if (query.token < tokens) target[offset] = values[step];
     }
   }
 }
@@ -166,31 +187,4 @@ __device__ __forceinline__ void store_result(const Params& params, const Work& w
   store_rows(params, work, storage, result);
 }
 
-// Fills the rows that are in no sequence. All the grid's consumer warps share them.
-template <typename C>
-__device__ __forceinline__ void store_padding(const Params& params) {
-  const Sequences& all = params.problem.sequences;
-  if (all.query_starts.data == nullptr && all.query_ends.data == nullptr) return;
-  const int heads = params.problem.heads, vectors = heads * C::kHeadSize / 8;
-  const int lane = threadIdx.x % kWarp, warp = blockIdx.x + threadIdx.x / kWarp * gridDim.x;
-  const int warps = gridDim.x * kConsumerWarps, batches = all.packed ? 1 : all.count;
-  const int warps_per_batch = max(warps / batches, 1);
-  for (int unit = warp; unit < batches * warps_per_batch; unit += warps) {
-    const int batch = unit / warps_per_batch;
-    const Sequence last = sequence_at(all, all.packed ? all.count - 1 : batch);
-    const int end = last.query_start + last.queries;
-    const int start = min(sequence_at(all, batch).query_start, end);
-    for (int i = unit % warps_per_batch; i < all.query_rows - (end - start); i += warps_per_batch) {
-      const int row = i < start ? i : i + (end - start);
-      uint4* result =
-          static_cast<uint4*>(params.result) + (int64_t{batch} * all.query_rows + row) * vectors;
-      for (int vector = lane; vector < vectors; vector += kWarp) result[vector] = {};
-      for (int head = lane; head < heads; head += kWarp) {
-        params.lse[(int64_t{batch} * heads + head) * all.query_rows + row] = INFINITY;
-      }
-    }
-  }
-  __syncwarp();
-}
-
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill

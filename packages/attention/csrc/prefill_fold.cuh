@@ -1,4 +1,4 @@
-// The kernel that finishes the sequences which forward split into segments.
+// The kernel that finishes the sequences which the prefill kernel split into segments.
 #pragma once
 
 #include "forward.h"
@@ -6,16 +6,15 @@
 #include "samebits/sm90/grid_dependency.cuh"
 #include "softmax.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 // Grid: any number of blocks, which share the split sequences' heads. A thread has two channels.
 //
 // The fold is a chain, so time goes on latency: a warp loads 32 segments at once, and each lane
 // works out one segment's weights.
 template <typename T>
-__global__ void __launch_bounds__(128) fold_kernel(const __grid_constant__ Forward call) {
+__global__ void __launch_bounds__(128) fold_kernel(const Forward call, const Workspace workspace) {
   const Problem& problem = call.problem;
-  const Workspace& workspace = call.workspace;
   const int heads = problem.heads, pairs = blockDim.x, lane = threadIdx.x % kWarp;
   const auto* partials = reinterpret_cast<const float2*>(workspace.partials) + threadIdx.x;
   const auto* stats = reinterpret_cast<const Stats*>(workspace.partials) + workspace.slots * pairs;
@@ -72,4 +71,4 @@ __global__ void __launch_bounds__(128) fold_kernel(const __grid_constant__ Forwa
   }
 }
 
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill

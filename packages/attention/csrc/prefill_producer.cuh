@@ -1,9 +1,10 @@
 // The producer warpgroup. Its first warp schedules and loads q and k, and the other three load v.
 #pragma once
 
-#include "forward_scheduler.cuh"
+#include "forward_keys.cuh"
+#include "prefill_scheduler.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 // Loads an item's tiles of k or v, with a whole warp. If the call is paged, a lane has one box.
 template <typename C>
@@ -31,26 +32,23 @@ class TileLoader {
       __syncwarp();
       return;
     }
-    // TMA fills a box outside the pool with zeros.
-    const bool in_pool = uint64_t(page) < params.pages.count;
     const int block = threadIdx.x % C::kBlocks, key = tile * C::kTileKeys + box_offset();
-    const int4 at{block * kBoxColumns, work.kv_head, page_row, in_pool ? int(page) : -1};
-    if (!in_pool && is_seen(key)) work.spoil(key, key + params.box_keys, params.window);
-    look_up(tile + 1);
+    const int4 at{block * kBoxColumns, work.kv_head, page_row, page};
+    if (page == kBadPage) work.spoil(key, key + params.box_keys, params.window);
     __syncwarp();
     if (elect_one()) barrier.arrive_and_expect_tx(sizeof(target));
     __syncwarp();
     if (box_offset() < C::kTileKeys) {
       tma_load_4d(target.blocks[block][box_offset()], descriptor, at, barrier);
     }
+    look_up(tile + 1);
     __syncwarp();
   }
 
  private:
   const Params& params;
   Work& work;
-  int64_t page;
-  int page_row;
+  int page, page_row;
 
   __device__ __forceinline__ int box_offset() const {
     return threadIdx.x % kWarp / C::kBlocks * params.box_keys;
@@ -63,11 +61,9 @@ class TileLoader {
 
   __device__ __forceinline__ void look_up(int tile) {
     const uint32_t key = tile * C::kTileKeys + box_offset();
-    const Indices& table = params.pages.table;
     const int column = divide(key, params.pages.size);
-    page = -1, page_row = key - column * params.pages.size;
-    if (tile < work.end_tile && is_seen(key))
-      page = index_at(table, work.key_batch * table.stride + column);
+    page = kUnusedPage, page_row = key - column * params.pages.size;
+    if (tile < work.end_tile && is_seen(key)) page = page_at(params.pages, work.key_batch, column);
   }
 };
 
@@ -123,7 +119,7 @@ template <typename C>
 __device__ __forceinline__ void clean_values(const Params& params, Work& work, int tile,
                                              Tile<C, C::kTileKeys>& values) {
   constexpr int kVectors = kBoxColumns / 8;  // in a block's row
-  const int start = tile * C::kTileKeys, thread = threadIdx.x - (kThreads - kValueWarps * kWarp);
+  const int start = tile * C::kTileKeys, thread = threadIdx.x - (C::kThreads - kValueWarps * kWarp);
   const int seen_by_all = tile < work.clear_begin ? 0 : max(work.end_key(0) - start, 0);
   const auto vector_at = [&](int block, int row) -> uint4& {
     return reinterpret_cast<uint4*>(values.blocks[block][row])[thread % kVectors];
@@ -178,8 +174,8 @@ __device__ __forceinline__ void load_values(const Params& params, Storage<C>& st
       named_barrier_sync<kValueWarps * kWarp>(kValueBarrier);
       if (issues && elect_one()) storage.value_pipeline.producer_commit(state);
     }
-    warp_release(storage.work_pipeline, work_state);
+    storage.work_pipeline.consumer_release(work_state);
   }
 }
 
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill

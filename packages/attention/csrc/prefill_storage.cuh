@@ -1,4 +1,4 @@
-// The forward kernel's shapes, its work items and its shared memory.
+// The prefill kernel's shapes, its work items and its shared memory.
 #pragma once
 
 #include "forward.h"
@@ -9,28 +9,31 @@
 #include "samebits/sm90/wgmma.cuh"
 #include "softmax.cuh"
 
-namespace samebits::attention::fwd {
+namespace samebits::attention::prefill {
 
 using namespace sm90;
 
-constexpr int kTileRows = 128, kWarpRows = 16;
-constexpr int kConsumerWarps = kTileRows / kWarpRows, kConsumerThreads = kConsumerWarps * kWarp;
-constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
-constexpr int kValueWarps = kWarpgroupWarps - 1;
-constexpr int kWorkStages = 4;
-constexpr int kNoWindow = 1 << 30;
+constexpr int kWarpRows = 16;
+constexpr int kValueWarps = kWarpgroupWarps - 1, kValueBarrier = 1;
+constexpr int kWorkStages = 3;
+constexpr int kMostTileRows = 192;
 
-// Named barriers. Each consumer warpgroup has one for its turn at the tensor cores.
-constexpr int kFirstTurnBarrier = 1, kValueBarrier = 3;
+// Each consumer thread's float4s of shared memory, for the first columns of its total.
+constexpr int kSharedVectors = 8;
 
-template <typename Element, int kSize, int kVariant = 0>
+template <typename Element, int kSize>
 struct Config {
   using T = Element;
   static constexpr int kHeadSize = kSize, kBlocks = kSize / kBoxColumns;
-  static constexpr int kTileKeys = kSize == 256 ? 64 : 128;  // the bits depend on it
-  static constexpr int kStages = kSize == 64 ? 4 : 2;
-  static constexpr bool kQueriesInRegisters = kSize < 256 && kVariant == 0;
-  static constexpr bool kTotalsInShared = kSize < 256;
+  static constexpr int kTileKeys = tile_keys(kSize), kStages = kSize == 64 ? 4 : 2;
+  static constexpr int kSegmentTiles = kSegmentKeys / kTileKeys;
+  static constexpr int kConsumers = kSize == 256 ? 2 : 3, kTileRows = kConsumers * kWgmmaM;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kLaunchRegisters = kConsumers == 2 ? 168 : 128;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr bool kQueriesInRegisters = kSize == 64;
   static constexpr int kStagedColumns = kSize == 64 ? 64 : 128;
 };
 
@@ -43,6 +46,8 @@ __device__ __forceinline__ uint32_t divide(uint32_t x, uint32_t divisor) {
 
 // The kernel's one parameter.
 struct Params : Forward {
+  PrefillPlan plan;
+  Workspace workspace;
   TmaDescriptor queries, keys, values;  // (channel, head, row, batch or page)
   Scales scales;
   int window;       // kNoWindow for none
@@ -65,9 +70,9 @@ struct alignas(16) Work {
   int batch, first_row, first_head;
   int slot;  // of the first token and head, or -1 if this item gives the final result
   int kv_head;
-  int key_batch;                     // or if paged, the sequence
-  int key_row_offset;                // from a position to a row of k and v
-  uint32_t spoiled[kTileRows / 32];  // a bit for each token that must give NaN
+  int key_batch;                         // or if paged, the sequence
+  int key_row_offset;                    // from a position to a row of k and v
+  uint32_t spoiled[kMostTileRows / 32];  // a bit for each token that must give NaN
 
   __device__ __forceinline__ int first_key(int token, int window) const {
     return max(key_begin, diagonal + token + 1 - window);
@@ -103,19 +108,15 @@ struct alignas(1024) Tile {
   typename C::T blocks[C::kBlocks][kRows][kBoxColumns];
 };
 
-// Thread t's four sums `[4 i, 4 i + 4)` are at `[i][t]`.
-template <typename C>
-using WarpTotals = float4[C::kHeadSize / 8][kWarp];
-
 template <typename C>
 struct Storage {
-  Tile<C, kTileRows> queries;
+  Tile<C, C::kTileRows> queries;
   Tile<C, C::kTileKeys> keys[C::kStages], values[C::kStages];
   union {
-    float4 totals[C::kTotalsInShared ? C::kHeadSize / 8 : 1][kWarp];
+    float4 totals[kSharedVectors][kWarp];
     uint4 staged[kWarpRows][C::kStagedColumns / 8];  // a result on its way out
-  } warps[kConsumerWarps];
-  Stats total_stats[kTileRows];
+  } warps[C::kConsumerWarps];
+  Stats total_stats[C::kTileRows];
 
   Work work[kWorkStages];
   PlannedSequence planned[kWarp];
@@ -125,11 +126,11 @@ struct Storage {
   Mbarrier masked_values_loaded;
 };
 
-// One arrival for the whole warp, after all its lanes have finished with the stage.
+// One arrival for the whole warp, for a stage that only its wgmmas have read.
 template <int kStages>
 __device__ __forceinline__ void warp_release(Pipeline<kStages>& pipeline, PipelineState state) {
   __syncwarp();
   if (threadIdx.x % kWarp == 0) pipeline.consumer_release(state);
 }
 
-}  // namespace samebits::attention::fwd
+}  // namespace samebits::attention::prefill
