@@ -6,11 +6,18 @@ So the queries' and the keys' kernels each compute the weights again, and nothin
 import triton
 import triton.language as tl
 
-from samebits.attention.triton.rows import Strided, afresh, divided, integer, load_rows, store_rows
+from samebits.attention.triton.rows import (
+    Strided,
+    afresh,
+    between,
+    divided,
+    integer,
+    load_rows,
+    store_rows,
+)
 from samebits.attention.triton.sequences import (
     Sequence,
     Sequences,
-    between,
     block_rows,
     clamped,
     clear_padding,

@@ -89,7 +89,7 @@ def decode_kernel(
 
     head_blocks = tl.cdiv(ratio, BLOCK_M)
     items = tl.minimum(tl.max(ends, 0), slots) * kv_heads * head_blocks
-    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
         group, head_block = divided(item, head_blocks)
         slot, kv_head = divided(group, kv_heads)
         # One reduction finds both the sequences before this slot, and their slots.
@@ -112,7 +112,7 @@ def decode_kernel(
 
         stop = last_segment + 1 - (parts - 1 - part)
         first = tl.where(part == 0, last_segment + 1 - segments, stop - 1)
-        for segment in range(first, stop):
+        for segment in tl.range(first, stop, disable_licm=True):
             low = tl.maximum(segment * SEGMENT - dropped, start)
             high = tl.maximum(tl.minimum(segment * SEGMENT - dropped + SEGMENT, end), low)
             keys = Keys(

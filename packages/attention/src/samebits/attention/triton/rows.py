@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samebits.core.availability import interpreting
 from samebits.core.layout import starts_rows_on_vectors
+from samebits.core.numerics.triton import nan
 from samebits.core.triton import disguised, undisguised
 
 VECTOR = tl.constexpr(8)  # elements in 16 bytes
@@ -139,26 +140,33 @@ def pages_of(pages: Pages, s: tl.tensor) -> Pages:
 def locate_keys(
     pages: Pages, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tuple:
-    """For a tile: each key's page, its row there, whether that page is in the pool, and if all are.
+    """For a tile: each key's page, its row there, its flag, and the sum of the flags.
 
-    Page 0 stands for a bad one. Only the entries of keys from `start` to `end` are read; with an
-    `end` of None, all of them.
+    A flag is 0, or NaN for a page outside the pool, which is replaced by page 0. Only the entries
+    of the keys from `start` to `end` are read; with an `end` of None, all of them.
     """
     run_of_key = tl.arange(0, KEYS) // _RUN
     page, row = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
-    present, all_present = tl.zeros((KEYS,), tl.int1), tl.full((), True, tl.int1)
+    flags, flag_sum = tl.zeros((KEYS,), tl.float32), 0.0
     for run in tl.static_range(KEYS // _RUN):
         key = first + run * _RUN
         index = (_wide(key) * _wide(pages.reciprocal) >> pages.shift).to(tl.int32)
         if end is None:
             entry = tl.load(pages.table + index)
         else:
-            entry = tl.load(pages.table + index, (key + _RUN > start) & (key < end), 0)
+            entry = tl.load(pages.table + index, between(key, start - (_RUN - 1), end), 0)
         in_pool = (entry >= 0) & (entry < pages.pool)
         page = tl.where(run_of_key == run, tl.where(in_pool, entry, 0).to(tl.int32), page)
         row = tl.where(run_of_key == run, key - index * pages.size, row)
-        present, all_present = tl.where(run_of_key == run, in_pool, present), all_present & in_pool
-    return page, row + tl.arange(0, KEYS) % _RUN, present, all_present
+        flag = tl.where(in_pool, 0.0, nan())
+        flags, flag_sum = tl.where(run_of_key == run, flag, flags), flag_sum + flag
+    return page, row + tl.arange(0, KEYS) % _RUN, flags, flag_sum
+
+
+@triton.jit
+def between(x: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """`start <= x < end` in one comparison, given `start <= end`."""
+    return (x - start).to(tl.uint32) < (end - start).to(tl.uint32)
 
 
 @triton.jit

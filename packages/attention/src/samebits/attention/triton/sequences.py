@@ -196,12 +196,6 @@ def keys_seen(sequences: Sequences, sequence: Sequence, query: tl.tensor) -> tl.
 
 
 @triton.jit
-def between(x: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """`start <= x < end` in one comparison, given `start <= end`."""
-    return (x - start).to(tl.uint32) < (end - start).to(tl.uint32)
-
-
-@triton.jit
 def within(start: tl.tensor, count: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """A tile's mask, which holds `count` columns from each row's `start`."""
     # In a product's result, bits 1 and 2 of a column follow the thread. Apart from them it is a

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from samebits.attention.triton.rows import Pages, Strided, load_rows, locate_keys
-from samebits.attention.triton.sequences import between, within
+from samebits.attention.triton.rows import Pages, Strided, between, load_rows, locate_keys
+from samebits.attention.triton.sequences import within
 from samebits.core.numerics.triton import INF, LOG2E, divide, nan, tree_sum
 
 SEGMENT = tl.constexpr(512)
@@ -101,26 +101,25 @@ def attend(
         wanted = tl.full((BLOCK_N,), True, tl.int1)
         if MASKED:
             wanted = between(key, keys.start, keys.end)
-        batch, row, present, tile_scale = keys.batch, keys.first_row + key, wanted, scale
+        batch, row, flags, tile_scale = keys.batch, keys.first_row + key, 0.0, scale
         if pages is not None:
             end = keys.end if MASKED else None
-            batch, row, present, all_present = locate_keys(
-                pages, first_key, keys.start, end, BLOCK_N
-            )
+            batch, row, flags, flag_sum = locate_keys(pages, first_key, keys.start, end, BLOCK_N)
             if not PER_ROW:
-                tile_scale = tl.where(all_present, scale, nan())
+                tile_scale += flag_sum
         k = load_rows(keys.k, batch, row, keys.head, wanted, keys.head_size, BLOCK_D)
         v = load_rows(keys.v, batch, row, keys.head, wanted, keys.value_size, BLOCK_V)
         if PER_ROW:
             # A weight of 0 doesn't hide a NaN. So move it from the value to the logit.
-            spoiled = tl.where(present, _nan_unless_finite(v), nan())
+            spoiled = _nan_unless_finite(v) + flags
             v = tl.where(spoiled[:, None] == 0, v, tl.zeros_like(v))
         logits = logits_of(tl.dot(q, tl.trans(k)), tile_scale, softcap)[0]
         if PER_ROW:
             visible = within(seen[0] - first_key, seen[1] - seen[0], BLOCK_N)
             logits = tl.where(visible, logits + spoiled[None, :], -INF)
         elif MASKED:
-            logits = tl.where(wanted[None, :], logits, -INF)
+            start = tl.full((ROWS,), keys.start - first_key, tl.int32)
+            logits = tl.where(within(start, keys.end - keys.start, BLOCK_N), logits, -INF)
 
         # Both branches use the logits, which keeps the fold from waiting for the last product.
         maximum = tl.max(logits, axis=1)
