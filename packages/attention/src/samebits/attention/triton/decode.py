@@ -1,4 +1,4 @@
-"""The forward kernels for sequences with few queries: a program a segment, and then the fold.
+"""The forward kernels for sequences with few queries: segments apart, and then their fold.
 
 Partial results pass through a workspace of slots, each with all the heads of one query. Slots are
 dealt out on the device by the real lengths, so a wide block table costs nothing. If they run short,
@@ -35,9 +35,8 @@ from samebits.core.numerics.triton import INF
 from samebits.core.triton import Kernel
 
 SEQUENCES_A_LAUNCH = tl.constexpr(256)
-_LOADED_TOGETHER = tl.constexpr(
-    2 if interpreting() else 16
-)  # slots of the fold, which would else wait for each in turn
+# The fold loads these slots before it waits for any. The interpreter pays for the unused ones.
+_LOADED_TOGETHER = tl.constexpr(2 if interpreting() else 16)
 
 
 class Workspace(NamedTuple):
@@ -179,8 +178,8 @@ def fold_kernel(
         for first in range(start, end, _LOADED_TOGETHER):
             loaded = ()
             for step in tl.static_range(_LOADED_TOGETHER):
-                at, used = (first + step) * heads + head, first + step + 0 * head < end
-                loaded += (_load(workspace, at, used, BLOCK_D),)  # type: ignore[assignment]
+                at, used = (first + step) * heads + head, first + step < end
+                loaded += (_load(workspace, at, used & (head < heads), BLOCK_D),)  # type: ignore[assignment]
             for step in tl.static_range(_LOADED_TOGETHER):
                 total = fold(total, loaded[step])
         attended, logs = finish(total, sinks, head, result.data.dtype.element_ty)
@@ -240,22 +239,20 @@ def _fold_into(
 
 @triton.jit
 def _load(workspace: Workspace, row: tl.tensor, real: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tuple:
-    values = (
-        workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    )
     return (
         tl.load(workspace.maxima + row, real, LOWEST),
         tl.load(workspace.weights + row, real, 0.0),
-        tl.load(values, real[:, None], 0.0),
+        tl.load(_outputs_at(workspace, row, BLOCK_D), real[:, None], 0.0),
     )
 
 
 @triton.jit
 def _store(workspace: Workspace, row: tl.tensor, real: tl.tensor, partial: tl.tuple) -> None:
-    BLOCK_D: tl.constexpr = partial[2].shape[1]
-    values = (
-        workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    )
     tl.store(workspace.maxima + row, partial[0], real)
     tl.store(workspace.weights + row, partial[1], real)
-    tl.store(values, partial[2], real[:, None])
+    tl.store(_outputs_at(workspace, row, partial[2].shape[1]), partial[2], real[:, None])
+
+
+@triton.jit
+def _outputs_at(workspace: Workspace, row: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tensor:
+    return workspace.outputs + row.to(tl.int64)[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]

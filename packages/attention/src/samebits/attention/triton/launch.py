@@ -1,5 +1,6 @@
 """Describes a call to the kernels, and divides its sequences between prefill and decode."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ from samebits.core.cuda import multiprocessors
 from samebits.core.triton import Kernel, next_power_of_2
 
 WORKSPACE_BYTES = 32 * 2**20  # unless one slot for each decoded query needs more
-_MOST_DECODED = 16
+_MOST_DECODED = 16  # queries of one sequence
+_LARGEST_STEP = 4096  # queries in all
 _MOST_ROWS = 2**30 - 2**10  # the kernels add two counts of rows in int32
 
 
@@ -72,6 +74,8 @@ def attention(call: Attention, out: Attended) -> None:
     outputs = {"result": strided_argument(out.result), "lse": out.lse, "sinks": call.sinks}
     if call.q.shape[1] > most_decoded:
         tile = _tiles(call).prefill
+        if pages is not None:  # their addresses take registers
+            tile = tile._replace(resident=min(tile.resident, 2))
         programs = _query_programs(call, tile)
         for channel in range(0, call.q.shape[3], CHANNELS_A_LAUNCH.value):
             _launch(prefill_kernel, programs, tile, **inputs, **outputs, channel=channel)
@@ -87,8 +91,8 @@ def choose_most_decoded(call: Attention) -> int:
     rows, sequences = call.q.shape[1], count_sequences(call)
     spare = 2 * multiprocessors(call.q.get_device()) // (sequences * call.k.shape[2])
     few = min(max(spare, 1), _MOST_DECODED)
-    if rows <= few or (call.packed and rows <= min(sequences, 4096)):
-        return rows
+    if rows <= few or (call.packed and rows <= min(sequences, _LARGEST_STEP)):
+        return rows  # most likely a decode step, which then needs no prefill launch
     return few if call.packed and call.block_table is not None else 0
 
 
@@ -105,11 +109,14 @@ def _decode(call: Attention, inputs: dict[str, Any], outputs: dict[str, Any]) ->
     items = slots * inputs["kv_heads"] * -(-inputs["ratio"] // tile.rows)
     programs = min(items, tile.resident * multiprocessors(call.q.get_device()))
     partials = slots * heads + programs * min(inputs["ratio"], tile.rows)
+    # From Hopper on, the fold can begin before decode ends, and wait for it inside.
     overlap = not interpreting() and tiles.capability(call.q.get_device()) >= 9
-    shapes = (partials, partials, (partials, block_d))
+    floats = partial(call.q.new_empty, dtype=torch.float32)
     workspace = {
         "workspace": Workspace(
-            *(call.q.new_empty(shape, dtype=torch.float32) for shape in shapes),
+            floats(partials),
+            floats(partials),
+            floats((partials, block_d)),
             call.q.new_empty((SEQUENCES_A_LAUNCH.value, 2), dtype=torch.int32),
         ),
         "slots": slots,
@@ -129,7 +136,7 @@ def _decode(call: Attention, inputs: dict[str, Any], outputs: dict[str, Any]) ->
             head_size=head_size,
             BLOCK_D=block_d,
             num_warps=1,
-            maxnreg=255,
+            maxnreg=255,  # else ptxas puts the loads one after another
             launch_pdl=overlap,
         )
 
@@ -152,7 +159,7 @@ def attention_backward(call: AttentionGrad, out: Grads) -> None:
     tile = _tiles(call).grad_kv
     programs = count_blocks(call, call.k.shape[1], tile.rows) * call.k.shape[2]
     # Registers hold one gradient of the widest heads, or both of the others.
-    apart = inputs["BLOCK_D"] == 256 and tile.rows > 64
+    apart = inputs["BLOCK_D"] == 256
     for of_k, of_v in [(grad_k, None), (None, grad_v)] if apart else [(grad_k, grad_v)]:
         _launch(grad_kv_kernel, programs, tile, **inputs, grad_k=of_k, grad_v=of_v)
 

@@ -55,7 +55,7 @@ def sequences_argument(call: Attention | AttentionGrad) -> Sequences:
     key_rows = count_key_rows(call)
     window = min(call.window or key_rows, key_rows)
     numbers = (count_sequences(call), call.q.shape[1], key_rows, call.packed, call.causal, window)
-    return Sequences(*map(indices_argument, bounds), *map(disguised, numbers))  # type: ignore[arg-type]
+    return Sequences(*map(indices_argument, bounds), *map(disguised, numbers))
 
 
 def count_blocks(call: Attention | AttentionGrad, rows: int, block: int) -> int:

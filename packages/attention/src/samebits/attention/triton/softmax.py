@@ -27,7 +27,7 @@ class Keys(NamedTuple):
     first_row: Any
     head: Any
     head_size: Any
-    value_size: Any
+    value_size: Any  # the channels of v, which may be the upper part of a head
     dropped: Any  # key 0's place in its segment
     start: Any
     end: Any
@@ -39,7 +39,9 @@ def logits_of(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tup
     if softcap is None:
         logits, slope = scores * (scale * LOG2E), 1.0
     else:
-        tanh = tl.fma(1.0 / (tl.exp2(scores * (scale / softcap * (2 * LOG2E))) + 1.0), -2.0, 1.0)
+        x = scores * (scale / softcap)
+        tanh = tl.fma(1.0 / (tl.exp2(x * (2 * LOG2E)) + 1.0), -2.0, 1.0)
+        tanh = tl.where(tl.abs(x) < 1 / 128, x, tanh)  # near 0, that difference cancels
         logits, slope = tanh * (softcap * LOG2E), 1.0 - tanh * tanh
     return logits, slope
 
@@ -85,8 +87,10 @@ def attend(
 ) -> tl.tuple:
     """Adds tiles to the open `segment`, which is folded into `total` when the next one begins.
 
-    `seen` is the start and end of the keys that the rows see: None if all see every key of these
-    tiles, scalars if all see the same keys, and else vectors.
+    `seen` is the start and end of the keys that the rows see. It takes three forms:
+    - None, for prefill's inner tiles, of which every row sees every key;
+    - vectors, for the tiles around those;
+    - scalars, for decode. Its rows are one query, and its tiles are in one segment.
     """
     ROWS: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
@@ -95,6 +99,7 @@ def attend(
     PER_ROW: tl.constexpr = MASKED and len(seen[0].shape) == 1
     # Triton shares its stages between the block table's loads and those that they lead to.
     DEPTH: tl.constexpr = STAGES if pages is None else 2 * STAGES - 1
+    # What a masked loop would hoist takes more registers than there are.
     for tile in tl.range(first_tile, end_tile, num_stages=DEPTH, disable_licm=MASKED):
         first_key = tile * BLOCK_N - keys.dropped
         key = first_key + tl.arange(0, BLOCK_N)
@@ -118,10 +123,11 @@ def attend(
             visible = within(seen[0] - first_key, seen[1] - seen[0], BLOCK_N)
             logits = tl.where(visible, logits + spoiled[None, :], -INF)
         elif MASKED:
-            start = tl.full((ROWS,), keys.start - first_key, tl.int32)
-            logits = tl.where(within(start, keys.end - keys.start, BLOCK_N), logits, -INF)
+            start = tl.full((ROWS,), seen[0] - first_key, tl.int32)
+            logits = tl.where(within(start, seen[1] - seen[0], BLOCK_N), logits, -INF)
 
-        # Both branches use the logits, which keeps the fold from waiting for the last product.
+        # The branch that folds uses the logits. Else Triton moves it before their product, which
+        # then can't be issued while the last tile's is running.
         maximum = tl.max(logits, axis=1)
         if MASKED and not PER_ROW:
             maximum = tl.maximum(maximum, segment[0])

@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
 
 HOPPER = {
     64: Tiles(
-        Tile(64, 64, 4, 3, 3), Tile(64, 64, 4, 3, 2), Tile(64, 64, 4, 3, 3), Tile(64, 64, 4, 3, 2)
+        Tile(64, 64, 4, 3, 3), Tile(64, 64, 4, 3, 2), Tile(64, 64, 4, 3, 2), Tile(64, 64, 4, 3, 2)
     ),
     128: Tiles(
         Tile(128, 64, 8, 3), Tile(64, 64, 4, 3, 2), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)
