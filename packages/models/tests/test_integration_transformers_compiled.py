@@ -56,7 +56,7 @@ def test_one_graph_with_checkpointing(family):
                 getattr(node.target, "__name__", node.target),
             )
             if name in ("add", "mul", "sigmoid", "gelu", "cos") and value.is_floating_point():
-                fusable.append(node)
+                fusable.append(node.stack_trace)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     # The `kernels` library sets a variable inside each attention, patched or not.

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.variables.torch import get_overridable_functions
 from torch._ops import HigherOrderOperator
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -53,6 +54,9 @@ _IN_PLACE = {
     for spelling in (f"{name}_", f"__i{name}__")
 }
 _PLAIN_OPTIONS: tuple[dict[str, Any], ...] = ({}, {"inplace": False}, {"approximate": "none"})
+
+# In eager mode these reach a mode as the methods that they call. Dynamo would pass them by.
+get_overridable_functions().update((functional.sigmoid, functional.tanh))
 
 
 def _evaluate(name: str, x: Tensor, *other: Tensor | float) -> Tensor:
@@ -127,6 +131,8 @@ class ExactPointwise(TorchFunctionMode):
                 partial(self.run, x) if at == 0 and callable(x) else x for at, x in enumerate(args)
             ]
             return func(*body, **kwargs)
+        if func.__name__ == "unflatten":  # under a mode, Dynamo can't trace the method's `super()`
+            return torch.unflatten(*args, **kwargs)
         name = _operation(func.__name__, args, kwargs)
         if name is None or args[0].dtype is torch.float64:
             return func(*args, **kwargs)
@@ -156,9 +162,17 @@ class PointwiseWrapper(Wrapper):
 
     def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_compiling()
-        if compiling or (self.has_functions and _is_on_cpu(*args, *kwargs.values())):
-            return ExactPointwise(opaque=compiling).run(run, *args, **kwargs)
+        needs_mode = compiling or (self.has_functions and _is_on_cpu(*args, *kwargs.values()))
+        if needs_mode and not _is_in_mode(opaque=compiling):
+            with ExactPointwise(opaque=compiling):
+                return run(*args, **kwargs)
         return run(*args, **kwargs)
+
+
+def _is_in_mode(*, opaque: bool) -> bool:
+    """A mode for each level of modules would take Dynamo past Python's limit on recursion."""
+    mode = torch.overrides._get_current_function_mode()
+    return isinstance(mode, ExactPointwise) and (mode.opaque or not opaque)
 
 
 def _is_on_cpu(*arguments: Any) -> bool:

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import logging
 
 from samebits.core.patching import (
     Patch,
@@ -79,7 +80,10 @@ def cover(
 
 def _where_possible(patch: Callable[[nn.Module], Patch], model: nn.Module) -> Patch:
     """The dry run finds whatever an operator's own patch leaves or refuses."""
-    with suppress(PatchError), warnings.catch_warnings(action="ignore"):
+    with ExitStack() as stack, suppress(PatchError), warnings.catch_warnings(action="ignore"):
+        # Its probes run the model's own code, which logs advice on kernels that we replace.
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
         return patch(model)
     return Patch({})
 
