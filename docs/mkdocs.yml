@@ -46,6 +46,7 @@ nav:
       - docs/architecture.md
       - docs/numerics.md
       - docs/hopper.md
+      - docs/attention-kernels.md
       - docs/linattn-kernels.md
       - docs/matmul-kernels.md
       - docs/adding-an-operator.md

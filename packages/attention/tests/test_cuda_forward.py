@@ -9,7 +9,7 @@ import torch
 from samebits.attention import attention, paged_attention
 from samebits.attention.samples import in_pages, offsets, sample
 from samebits.core import fast_path, use_backend
-from samebits.core.testing import assert_same_bits, integers
+from samebits.core.testing import assert_same_bits, fingerprint, integers
 
 pytestmark = pytest.mark.gpu
 
@@ -111,3 +111,12 @@ def test_a_step_over_segments_gives_nan_only_to_the_queries_that_see_a_fault(
     assert_same_bits(result[:-5], clean[:-5])
     assert result[-5:].isnan().all()
     assert clean.isfinite().all()
+
+
+FOLDED = {64: "bb455cf8ba7814d2", 128: "937d2702d03e8989", 256: "0ff1374f485e5708"}
+
+
+def test_the_folds_bits_are_pinned(each_size, run):
+    """The golden cases are shorter than a segment."""
+    inputs = run.sample((1, 30), 2200, heads=(2, 1), size=each_size, sinks=True)
+    assert fingerprint(attention(**inputs))[:16] == FOLDED[each_size]

@@ -42,12 +42,6 @@ __device__ __forceinline__ void named_barrier_sync(uint32_t id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
-// Counts towards the barrier's kThreads, and doesn't wait.
-template <int kThreads>
-__device__ __forceinline__ void named_barrier_arrive(uint32_t id) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-}
-
 // Warpgroup w uses named barrier w + 1.
 __device__ __forceinline__ void warpgroup_sync() {
   named_barrier_sync<kWarpgroupThreads>(threadIdx.x / kWarpgroupThreads + 1);
