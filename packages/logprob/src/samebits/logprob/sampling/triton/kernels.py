@@ -29,8 +29,8 @@ from samebits.logprob.sampling.triton.row import (
     first_past,
     group_weights,
     load_groups,
-    load_maxima,
-    log_sum,
+    load_summaries,
+    log_sums,
     shares,
     sum_groups,
     token_weights,
@@ -40,6 +40,8 @@ from samebits.logprob.triton.rows import in_range
 
 SUM_WARPS = 8  # a thread takes one group
 DRAW_WARPS = 16  # a warp takes one share
+LIST_TILE = 128  # listed groups that a filter reads at a time
+MAXIMA = 8192  # that a program holds for the filters' bounds; more are folded into these
 _NO_TOKEN = tl.constexpr(contract.NO_TOKEN)
 
 
@@ -51,7 +53,7 @@ def draw(call: Draw, out: Drawn) -> None:
     both = {
         "logits": rows_argument(logits),
         "width": logits.width,
-        "groups": out.tokens.new_empty(2 * logits.rows * groups, dtype=torch.int32),
+        "groups": out.tokens.new_empty(logits.rows * groups),
         **_option("temperature", call.temperatures, call.temperature, out.cutoff),
         "ALIGNED": logits.aligned,
         "EARLY": _can_start_early(call.logits.device),
@@ -72,8 +74,8 @@ def draw(call: Draw, out: Drawn) -> None:
         histograms=out.tokens.new_empty(logits.rows * BUCKETS.value) if call.filtered else None,
         **out._asdict(),
         SHARES=DRAW_WARPS,
-        TILE=128,
-        BEST=8192,
+        TILE=LIST_TILE,
+        BEST=MAXIMA,
         num_warps=DRAW_WARPS,
         launch_pdl=both["EARLY"],
     )
@@ -124,9 +126,8 @@ def _sum_groups(
     ids = tile * TILE + tl.arange(0, TILE)
     scale = divide(LOG2E, _scoring(_value_of(temperatures, temperature_by_row, temperature, row)))
     start, end = row_start(logits, row, ALIGNED), whole_vectors(width, logits.data, ALIGNED)
-    maxima, sums = sum_groups(start, end, ids, ids < count, scale, None)
-    both = sums.to(tl.int64) << 32 | maxima.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(groups.to(tl.pointer_type(tl.int64)) + row * count + ids, both, mask=ids < count)
+    summaries = sum_groups(start, end, ids, ids < count, scale, None)
+    tl.store(groups + row * count + ids, summaries, mask=ids < count)
 
 
 @triton.jit
@@ -188,13 +189,14 @@ def _draw(
     top_k = tl.where((top_k > 0) & (top_k < width), top_k, 0)
     temperature, greedy = _scoring(given), given == 0
 
+    # The options can be read before this: the first kernel waited for them, and doesn't write them.
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    groups += 2 * index * count
+    groups += index * count
     best = tl.full((BEST,), -INF, tl.float32)
     for first in range(0, count, BEST):
         at = first + tl.arange(0, BEST)
-        best = tl.maximum(best, load_maxima(groups, at, at < count))
+        best = tl.maximum(best, load_summaries(groups, at, at < count)[0])
     max_logit = tl.max(best)
     max_logit = tl.where(max_logit == 0, 0.0, max_logit)  # turns -0 into +0
     valid = (greedy | in_range(given)) & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
@@ -210,30 +212,28 @@ def _draw(
     start, end = row_start(logits, index, ALIGNED), whole_vectors(width, logits.data, ALIGNED)
     scale = divide(LOG2E, temperature)
     row = Row(start, end, groups, ids, scale, max_logit)
-    weights, bins = add_groups(row, count, False, greedy, SHARES)
-    whole_log_sum = log_sum(row, bins)
-    lowest, kept_log_sum, listed = -INF, whole_log_sum, False
+    weights, whole_sum = add_groups(row, count, False, greedy, SHARES)
+    lowest, kept_sum, listed = -INF, whole_sum, False
     if ids is not None:
         listed = ~greedy & ((top_k > 0) | (top_p < 1) | (min_p > 0))
         if listed:
             settings, histogram = (temperature, top_k, top_p, min_p), histograms + index * BUCKETS
-            lowest, count, weights, bins = filter_row(
-                row, settings, best, weights, bins, histogram, TILE
+            lowest, count, weights, kept_sum = filter_row(
+                row, settings, best, weights, histogram, TILE
             )
-            kept_log_sum = log_sum(row, bins)
 
     # Greedy is a draw at the point 0, where only the largest logits have any weight.
     share, point = first_past(weights, tl.where(greedy, 0, _point_in(weights, group_uniform)))
     lanes, window = tl.arange(0, GROUP), tl.arange(0, SHARES * WARP)
     place, passed = share * shares(count, SHARES)[1], tl.full((), SHARES * WARP, tl.int32)
     while passed == SHARES * WARP:
-        _, group_maxima, group_sums = load_groups(
-            row, place + window, place + window < count, listed
-        )
+        _, group_maxima, group_sums = load_groups(row, place + window, count, listed)
         passed, point = first_past(group_weights(row, group_maxima, group_sums, greedy)[0], point)
         place += passed
-    group, group_max, _ = load_groups(row, place, place < count, listed)
+    group, group_max, _ = load_groups(row, place, count, listed)
     z = tl.load(start + group * GROUP + lanes, mask=group * GROUP + lanes < width, other=-INF)
+    # One logarithm serves both, while that load is under way.
+    whole_log_sum, kept_log_sum = tl.split(log_sums(row, tl.join(whole_sum, kept_sum)))
     z = z.to(tl.float32)
     inside = tl.where(z < lowest, 0, token_weights(z, group_max, scale))
     inside = tl.where(greedy, (z == max_logit).to(tl.int64), inside)

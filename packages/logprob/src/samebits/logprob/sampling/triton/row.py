@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from samebits.core.numerics.triton import INF, ROUNDER
+from samebits.core.numerics.triton import INF, ROUNDER, log
 from samebits.logprob import contract as logprob_contract
 from samebits.logprob.sampling import contract
-from samebits.logprob.triton.summary import BINS, group_shift, group_sums, statistics, term
+from samebits.logprob.triton.summary import group_shift, group_sums, term, to_fixed_point
 
 WARP = tl.constexpr(32)
 GROUP, LANES = tl.constexpr(logprob_contract.GROUP), tl.constexpr(logprob_contract.LANES)
+_EMPTY = tl.constexpr(0xFF800000)  # the summary of a group of -inf
 _WEIGHT_UNIT = tl.constexpr(2.0**contract.WEIGHT_BITS)
 _SUM_TO_WEIGHT = tl.constexpr(contract.WEIGHT_BITS - contract.SUM_BITS)
 _NEAR, _FAR = tl.constexpr(logprob_contract.NEAR // 2), tl.constexpr(16 * logprob_contract.BINS)
@@ -25,8 +26,7 @@ _ROUNDER, _ROUNDER_BITS = tl.constexpr(2.0**52), tl.constexpr(0x4330000000000000
 class Row(NamedTuple):
     logits: Any
     width: Any
-    # Two int32 for each: the bits of its largest logit (+inf after a NaN), and its fixed-point sum.
-    groups: Any
+    groups: Any  # their summaries
     ids: Any  # of the groups in play, if they are listed
     scale: Any
     max_logit: Any
@@ -41,7 +41,10 @@ def sum_groups(
     scale: tl.tensor,
     cutoff: tl.tensor,
 ) -> tl.tuple:
-    """(maxima, sums) of `[n]` groups, without the logits below `cutoff`, which may be None."""
+    """The summaries of `[n]` groups, without the logits below `cutoff`, which may be None.
+
+    A summary is an int64: the fixed-point sum, above the bits of the largest logit.
+    """
     first = ids[:, None] * GROUP + tl.arange(0, LANES)[None, :]
     chunks = ()
     for step in tl.static_range(GROUP // LANES):
@@ -52,7 +55,7 @@ def sum_groups(
             z = tl.where(z < cutoff, -INF, z)
         chunks += (z,)  # type: ignore[assignment]
     maxima, exponent, sums = group_sums(chunks, scale)
-    return maxima, (sums[0] >> (exponent & 15)).to(tl.int32)
+    return sums[0] >> (exponent & 15) << 32 | maxima.to(tl.uint32, bitcast=True).to(tl.int64)
 
 
 @triton.jit
@@ -64,25 +67,35 @@ def token_weights(z: tl.tensor, max_logit: tl.tensor, scale: tl.tensor) -> tl.te
 
 
 @triton.jit
-def load_groups(row: Row, at: tl.tensor, present: tl.tensor, listed: tl.tensor) -> tl.tuple:
-    """(ids, maxima, sums) of the groups in play at these places."""
-    ids = at
-    if row.ids is not None:
-        ids = tl.load(row.ids + at, mask=present & listed, other=at)
-    sums = tl.load(row.groups + 2 * ids + 1, mask=present, other=0)
-    return ids, load_maxima(row.groups, ids, present), sums
+def load_summaries(groups: tl.tensor, ids: tl.tensor, present: tl.tensor) -> tl.tuple:
+    """(maxima, sums). A maximum is +inf after a NaN."""
+    summaries = tl.load(groups + ids, mask=present, other=_EMPTY)
+    return summaries.to(tl.int32).to(tl.float32, bitcast=True), (summaries >> 32).to(tl.int32)
 
 
 @triton.jit
-def load_maxima(groups: tl.tensor, ids: tl.tensor, present: tl.tensor) -> tl.tensor:
-    return tl.load((groups + 2 * ids).to(tl.pointer_type(tl.float32)), mask=present, other=-INF)
+def load_groups(row: Row, at: tl.tensor, count: tl.tensor, listed: tl.tensor) -> tl.tuple:
+    """(ids, maxima, sums) of the groups in play at these places."""
+    ids = at
+    if row.ids is not None:
+        ids = tl.load(row.ids + at, mask=listed & (at < count), other=at)
+    maxima, sums = load_summaries(row.groups, ids, at < count)
+    return ids, maxima, sums
 
 
 @triton.jit
 def shares(count: tl.tensor, SHARES: tl.constexpr) -> tl.tuple:
-    """(the places of each share's first 32 groups, the size of a share)."""
-    size = tl.cdiv(count, SHARES * WARP) * WARP
-    return tl.arange(0, SHARES)[:, None] * size + tl.arange(0, WARP)[None, :], size
+    """(the places of each share's first 32 groups, the size of a share).
+
+    They have one axis, since with two Triton would lay a gather's threads across the shares.
+    """
+    size, thread = tl.cdiv(count, SHARES * WARP) * WARP, tl.arange(0, SHARES * WARP)
+    return thread // WARP * size + thread % WARP, size
+
+
+@triton.jit
+def by_share(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0] // WARP, WARP))
 
 
 @triton.jit
@@ -110,35 +123,38 @@ def group_weights(row: Row, maxima: tl.tensor, sums: tl.tensor, greedy: tl.tenso
 def add_groups(
     row: Row, count: tl.tensor, listed: tl.tensor, greedy: tl.tensor, SHARES: tl.constexpr
 ) -> tl.tuple:
-    """(each share's weight, the ring of bins that gives the log-sum: see triton/summary.py)."""
+    """(each share's weight, logprob's S: the sum of the bins that triton/summary.py describes)."""
     first, size = shares(count, SHARES)
-    top = group_shift(row.max_logit, row.scale)[0].to(tl.int32)
+    above = ~group_shift(row.max_logit, row.scale)[0].to(tl.int32) & 15  # to the top bin's end
     total = tl.zeros(first.shape, tl.int64)
-    bins = (total, total, total, total)
+    bin0, bin1, bin2, bin3 = total, total, total, total
     for step in range(0, size, WARP):
-        at = first + step
-        _, maxima, sums = load_groups(row, at, at < count, listed)
+        _, maxima, sums = load_groups(row, first + step, count, listed)
         weights, gaps = group_weights(row, maxima, sums, greedy)
+        depth, factor = (gaps + above) >> 4, (1 << (~(gaps + above) & 15)).to(tl.int64)
         total += weights
-        slot = tl.where(gaps + (~top & 15) < _FAR, ((top - gaps) >> 4) & (BINS - 1), -1)
-        value = sums.to(tl.int64) << ((top - gaps) & 15)
-        added = ()
-        for each in tl.static_range(BINS):
-            added += (bins[each] + tl.where(slot == each, value, 0),)  # type: ignore[assignment]
-        bins = added
-    joined = tl.join(tl.join(bins[0], bins[2]), tl.join(bins[1], bins[3]))
-    return tl.sum(total, axis=1), tl.reshape(tl.sum(joined, axis=1), (SHARES, BINS))
+        bin0 += tl.where(depth == 0, sums, 0) * factor
+        bin1 += tl.where(depth == 1, sums, 0) * factor
+        bin2 += tl.where(depth == 2, sums, 0) * factor
+        bin3 += tl.where(depth == 3, sums, 0) * factor
+    bins = tl.sum(tl.join(tl.join(bin0, bin1), tl.join(bin2, bin3)), axis=0).to(tl.float64)
+    upper, lower = tl.split(bins)
+    sum0, sum1 = tl.split(upper)
+    sum2, sum3 = tl.split(lower)
+    sum_exp = ((sum3 * 2.0**-16 + sum2) * 2.0**-16 + sum1) * 2.0**-16 + sum0
+    return tl.sum(by_share(total), axis=1), sum_exp
 
 
 @triton.jit
-def log_sum(row: Row, bins: tl.tensor) -> tl.tensor:
-    bins = tl.sum(bins, axis=0)
-    return statistics(row.max_logit, row.scale, bins, bins, bins)[0]
+def log_sums(row: Row, sum_exp: tl.tensor) -> tl.tensor:
+    """logprob's L, for each value of S."""
+    exponent, pivot, offset = group_shift(row.max_logit, row.scale)
+    e, _ = term(row.max_logit, row.scale, pivot, offset)
+    return log(sum_exp / to_fixed_point(exponent, e, e, e)[0].to(tl.float64)).to(tl.float32)
 
 
 @triton.jit
 def first_past(weights: tl.tensor, point: tl.tensor) -> tl.tuple:
     """The first index whose running sum passes `point`, and how far into its weight that is."""
     before = tl.cumsum(weights) <= point
-    index, skipped = tl.split(tl.sum(tl.join(before.to(tl.int64), tl.where(before, weights, 0)), 0))
-    return index.to(tl.int32), point - skipped
+    return tl.sum(before.to(tl.int32)), point - tl.sum(tl.where(before, weights, 0))
