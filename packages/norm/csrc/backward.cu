@@ -67,17 +67,23 @@ struct Input {
   const Team<Vectors>& team;
   RowVector<Aligned> vectors[Vectors];
 
-  __device__ __forceinline__ void fetch(int row) {
-    const Row source = row_of<T>(rows, row);
-    team.each_vector(team.shape.width, [&](int v, int column) {
-      if (!InRegisters) return prefetch_to_l2(source.at(column));
-      vectors[v].load(source, column, team.shape.width);
+  __device__ __forceinline__ Row locate(int row) const { return row_of<T>(rows, row); }
+
+  // A vector past the row's end reads the first one. After a load that may have been skipped, the
+  // compiler would make the next wait for all that are in flight.
+  __device__ __forceinline__ void fetch(Row source) {
+    const int width = team.shape.width;
+    if (!InRegisters) {
+      return team.each_vector(width, [&](int, int column) { prefetch_to_l2(source.at(column)); });
+    }
+    unrolled<Vectors>([&](int v) {
+      vectors[v].load(source, team.column_of(v) < width ? team.column_of(v) : 0, width);
     });
   }
 
   __device__ __forceinline__ void get(int row, int v, Float8& values) const {
     if (InRegisters) return vectors[v].to_floats(dtype_or<T>(rows.dtype), values);
-    load_floats<Aligned>(row_of<T>(rows, row), team.column_of(v), team.shape.width, values);
+    load_floats<Aligned>(locate(row), team.column_of(v), team.shape.width, values);
   }
 };
 
@@ -103,6 +109,7 @@ __device__ __forceinline__ void gate_backward(const Backward& call, int row, int
   std::is_same_v<T, __nv_bfloat16> && !options.sigmoid ? apply(false) : apply(options.sigmoid);
   round_eagerly<T>(options.after, g);
   const int width = call.x.width;
+  if (!Aligned) asm volatile("" : "+r"(column));  // as in `forget_columns`
   store_floats<Aligned>(row_of<T>(call.grad_gate, row, width), column, width, values);
 }
 
@@ -118,25 +125,24 @@ __global__ void __launch_bounds__(Vectors == 1 ? 1024 : 512, 1)
   constexpr bool kGated = kKind == Kind::kGated;
   constexpr int kMeans = 1 + kCentred;
   extern __shared__ float4 shared[];
-  const Team<Vectors> team(shape);
+  Team<Vectors> team(shape);
   const int rows = call.x.count, width = shape.width, stride = 2 * Vectors * blockDim.x;
   const auto warp_sums = reinterpret_cast<float (*)[kMeans][kWarp]>(shared);
   const Columns scale{shared + kWarpSumsBytes / sizeof(float4)};
   const Columns weight_folds{scale.data + stride}, bias_folds{scale.data + 2 * stride};
 
-  // Run-time dtypes take registers enough for float32.
+  // `other` is the gate, or the sum's gradient. A run-time dtype takes the registers of float32.
   Input<T, Aligned, Vectors, (Vectors < 4)> x{call.x, team}, grad_y{call.grad_y, team};
-  Input<T, Aligned, Vectors, !std::is_void_v<T>> gate{call.gate, team},
-      grad_total{call.grad_total, team};
+  Input<T, Aligned, Vectors, !std::is_void_v<T>> other{kAdds ? call.grad_total : call.gate, team};
   float stats[kMeans];
-  const auto fetch_common = [&](int row) {
-    x.fetch(row), grad_y.fetch(row);
+  const auto fetch = [&](int row) {
+    const Row sources[] = {x.locate(row), grad_y.locate(row), other.locate(row)};
+    x.fetch(sources[0]), grad_y.fetch(sources[1]);
+    if (kAdds || kGated) other.fetch(sources[2]);
     unrolled<kMeans>([&](int i) { stats[i] = call.stats[int64_t{kMeans} * row + i]; });
   };
   int row = blockIdx.x * call.folds_per_block + team.index;
-  fetch_common(min(row, rows - 1));
-  if (kGated) gate.fetch(min(row, rows - 1));
-  if (kAdds) grad_total.fetch(min(row, rows - 1));
+  fetch(min(row, rows - 1));
   team.each_vector(width, [&](int v, int column) {
     Float8 values = {};
     weight_folds.set(v, values);
@@ -152,6 +158,7 @@ __global__ void __launch_bounds__(Vectors == 1 ? 1024 : 512, 1)
   });
 
   for (int buffer = 0; row - team.index < rows; row += call.folds, buffer ^= 1) {
+    team.forget_columns();
     const int end = row < rows ? width : 0;
     const int next = row + call.folds < rows ? row + call.folds : min(row, rows - 1);
     const float rstd = stats[0], mean = stats[kMeans - 1];
@@ -161,18 +168,21 @@ __global__ void __launch_bounds__(Vectors == 1 ? 1024 : 512, 1)
       each_column([&](int i) { n[v][i] = (kCentred ? n[v][i] - mean : n[v][i]) * rstd; });
     };
     // Where registers are short, n is read twice rather than held.
-    constexpr bool kHoldsN = Vectors < 4 || (Aligned && !kGated);
-    team.each_vector(end, [&](int v, int) {
-      if (kHoldsN) get_n(v), grad_y.get(row, v, g[v]);
-    });
-    if (!kGated) fetch_common(next);
+    constexpr bool kHoldsN = Vectors < 4 || (Aligned && !kGated && !kAdds);
+    if (kHoldsN) {
+      unrolled<Vectors>([&](int v) {
+        if (Vectors < 4 || team.column_of(v) < end) get_n(v), grad_y.get(row, v, g[v]);
+      });
+    }
+    const auto this_other = other;
+    if (!kGated) fetch(next);
 
     float sums[kMeans][Vectors] = {}, means[kMeans];
     team.each_vector(end, [&](int v, int column) {
       Float8 weight, gates;
       if (!kHoldsN) get_n(v), grad_y.get(row, v, g[v]);
       if (kGated) {
-        scale.get(v, weight), gate.get(row, v, gates);
+        this_other.get(row, v, gates), scale.get(v, weight);
         gate_backward<T, Aligned>(call, row, column, gates, n[v], weight, g[v]);
       } else if (!kAdds && call.bias_partials) {
         bias_folds.add(v, [&](int i) { return g[v][i]; });
@@ -185,9 +195,10 @@ __global__ void __launch_bounds__(Vectors == 1 ? 1024 : 512, 1)
         sums[1][v] = vector_sum<Aligned>(column, width, [&](int i) { return g[v][i]; });
       }
     });
-    if (kGated) fetch_common(next), gate.fetch(next);
+    if (kGated) fetch(next);  // only now, as the sigmoid needs the registers
     team.means(sums, warp_sums[buffer], means);
 
+    team.forget_columns();
     const Row grad_x = row_of<T>(call.grad_x, row, width);
     team.each_vector(end, [&](int v, int column) {
       Float8 values, addend = {};
@@ -197,14 +208,13 @@ __global__ void __launch_bounds__(Vectors == 1 ? 1024 : 512, 1)
             ((kCentred ? g[v][i] - means[kMeans - 1] : g[v][i]) - n[v][i] * means[0]) * rstd;
       });
       round_to(grad_x.dtype, values);
-      if (kAdds) grad_total.get(row, v, addend);
+      if (kAdds) this_other.get(row, v, addend);
       each_column([&](int i) { values[i] += addend[i]; });
       store_floats<Aligned>(grad_x, column, width, values);
       if (std::is_void_v<T> && call.narrow_grad_x.data) {
         store_floats<Aligned>(row_of<T>(call.narrow_grad_x, row, width), column, width, values);
       }
     });
-    if (kAdds) grad_total.fetch(next);
   }
 
 #pragma unroll 1

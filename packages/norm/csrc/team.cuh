@@ -40,6 +40,11 @@ struct Team {
     return first_column + (v * kRowVector << shape.lane_bits);
   }
 
+  // Makes the compiler derive each vector's offsets and bounds again. Holding them would spill.
+  __device__ __forceinline__ void forget_columns() {
+    if (Vectors > 1) asm volatile("" : "+r"(first_column));
+  }
+
   // Calls `body(v, column)` for the thread's vectors that start before `end`.
   template <typename Body>
   __device__ __forceinline__ void each_vector(int end, Body&& body) const {

@@ -29,6 +29,8 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
     arguments = shared_arguments(call, views, weight=call.weight)
     grid, tile = FoldGrid(call.x), max(arguments["PADDED"], BLOCK_COLUMNS)
     weight_partials, bias_partials = grid.partials_of(out.weight), grid.partials_of(out.bias)
+    # These fit in the registers that let two programs share an SM. Unasked, ptxas spills a few.
+    is_light = arguments["ALIGNED"] and call.x.itemsize == call.grad_y.itemsize == 2
     _row_gradients(
         (grid.blocks,),
         **arguments,
@@ -41,6 +43,7 @@ def normalize_backward(call: NormalizeGrad, out: Gradients) -> None:
         ROWS=grid.folds_per_block,
         FOLDS=grid.folds,
         STAGES=_stages(call, tile),
+        maxnreg=128 if is_light and not call.centred else None,
         num_warps=min(tile // (32 * 16), 16),
     )
     if out.weight is not None or out.bias is not None:
