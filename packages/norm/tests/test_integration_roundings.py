@@ -8,12 +8,12 @@ import importlib
 
 import pytest
 import torch
-from diffusers.models import normalization
 
 from samebits.core.testing import normal
 from samebits.norm import gated_rms_norm, layer_norm, rms_norm
 
 WIDTH = 128
+DIFFUSERS = "diffusers.models.normalization"
 X, GATE = normal((2, 512, WIDTH), 0, std=3.0, dtype=torch.bfloat16)
 
 
@@ -70,14 +70,15 @@ def test_olmo():
 
 
 @pytest.mark.parametrize(
-    ("module", "function", "rounding"),
+    ("library", "name", "options", "function", "rounding"),
     [
-        (torch.nn.RMSNorm(WIDTH, 1e-6), rms_norm, "once"),
-        (torch.nn.LayerNorm(WIDTH), layer_norm, "once"),
-        (normalization.FP32LayerNorm(WIDTH), layer_norm, "once"),
-        (normalization.RMSNorm(WIDTH, 1e-6, bias=True), rms_norm, "eager"),
-        (normalization.MochiRMSNorm(WIDTH, 1e-6), rms_norm, "once"),
+        ("torch.nn", "RMSNorm", {"eps": 1e-6}, rms_norm, "once"),
+        ("torch.nn", "LayerNorm", {}, layer_norm, "once"),
+        (DIFFUSERS, "FP32LayerNorm", {}, layer_norm, "once"),
+        (DIFFUSERS, "RMSNorm", {"eps": 1e-6, "bias": True}, rms_norm, "eager"),
+        (DIFFUSERS, "MochiRMSNorm", {"eps": 1e-6}, rms_norm, "once"),
     ],
 )
-def test_torch_and_diffusers(module, function, rounding):
+def test_torch_and_diffusers(library, name, options, function, rounding):
+    module = getattr(importlib.import_module(library), name)(WIDTH, **options)
     assert_only_this_rounding_matches(module, function, rounding, X)

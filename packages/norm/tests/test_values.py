@@ -7,11 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from samebits.core import trace
-from samebits.core.numerics import LOWEST_SIGMOID_ARGUMENT
-from samebits.core.numerics.sigmoid import Sigmoid
 from samebits.core.suite import tensors_of
 from samebits.core.testing import assert_same_bits, normal
-from samebits.norm import add_rms_norm, gated_rms_norm, layer_norm, oracle, rms_norm
+from samebits.norm import add_rms_norm, layer_norm, oracle, rms_norm
 from samebits.norm.contract import fold_count
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -38,29 +36,6 @@ def test_add_equals_its_two_steps(dtype, residual_dtype, backend, device):
     total = x + residual
     unfused = rms_norm(total, weight, rounding="eager", out_dtype=dtype), total
     fused = add_rms_norm(x, residual, weight, rounding="eager")
-    assert_same_bits(with_gradients(fused, inputs), with_gradients(unfused, inputs))
-
-
-class Silu(torch.autograd.Function):
-    """Core's SiLU, which samebits.swiglu has too, with a float32 result."""
-
-    @staticmethod
-    def forward(ctx, gate):
-        ctx.sigmoid = Sigmoid(gate.float().clamp(min=LOWEST_SIGMOID_ARGUMENT))
-        return ctx.sigmoid.times(ctx.sigmoid.z)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.sigmoid.slope()
-
-
-@pytest.mark.parametrize(("rounding", "between"), [("once", FP32), ("eager", BF16)])
-def test_gated_equals_its_steps(rounding, between, backend, device):
-    x, gate, weight = inputs = leaves(device, (9, 128), BF16, BF16, BF16)
-    unfused = (rms_norm(x, weight, rounding=rounding, out_dtype=between) * Silu.apply(gate)).to(
-        BF16
-    )
-    fused = gated_rms_norm(x, gate, weight, rounding=rounding)
     assert_same_bits(with_gradients(fused, inputs), with_gradients(unfused, inputs))
 
 

@@ -60,9 +60,6 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-FIRST_OPTION = Normalize._fields.index("centred")
-
-
 def eager_dtypes(call: Normalize | NormalizeGrad) -> tuple[torch.dtype, torch.dtype]:
     """What a value is rounded to before the weight, and after it. float32 rounds nothing."""
     if not call.eager:

@@ -70,8 +70,7 @@ def with_residual(call: Normalize, residual: Any) -> Normalize:
 def with_gate(call: Normalize, gate: Any, activation: Any) -> Normalize:
     _check_like_x("gate", gate, call.x)
     check_choice("activation", activation, ("silu", "sigmoid"))
-    at = Normalize._fields.index("sigmoid")
-    return Normalize(call.x, None, gate, *call[3:at], activation == "sigmoid", *call[at + 1 :])
+    return Normalize(call.x, None, gate, *call[3:8], activation == "sigmoid", *call[9:])
 
 
 def checked_outs(call: Normalize, out: Any) -> tuple[Tensor, ...]:

@@ -8,7 +8,6 @@ from torch import Tensor
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.norm.calls import (
-    FIRST_OPTION,
     Normalize,
     Normalized,
     NormalizeGrad,
@@ -145,7 +144,7 @@ def _input_gradients(backward: Backward[Normalize, Normalized]) -> dict[str, Ten
             upstream.total,
             "weight" in needs,
             call.bias.dtype if call.bias is not None and "bias" in needs else None,
-            *call[FIRST_OPTION:],
+            *call[7:],  # the options, from `centred` on
         )
     )
     return {

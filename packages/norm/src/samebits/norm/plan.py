@@ -1,6 +1,7 @@
 """What the Triton and CUDA backends share: their domain, and the shape of backward's grid."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ def shared_memory(device_index: int) -> int:
     """The bytes that a block may have. Without a GPU (index -1), an H100's."""
     if device_index < 0:
         return 227 * 1024
-    return torch.cuda.get_device_properties(device_index).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device_index)  # torch's stub lacks the field
+    return properties.shared_memory_per_block_optin
 
 
 class FoldGrid:
