@@ -55,7 +55,7 @@ class Runner:
     def length(self):
         """Of a long sequence: several segments, unless Triton's interpreter must run it."""
         if self.device.type != "cpu":
-            return 1300
+            return 2200
         return 140 if requested_backend(None) == "triton" else 600
 
     def sample(self, rows, keys=None, *, size=None, sinks=False, seed=0, **more):

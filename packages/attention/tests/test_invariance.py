@@ -141,8 +141,8 @@ def in_chunks(function, inputs, ends):
 
 
 def chunk_ends(length):
-    ends = {0, 1, 2, 7, 63, 64, 65, 128, 129, 300, 511, 512, 513, 516, 1023, 1040, length - 1}
-    return sorted(end for end in ends | {length} if end <= length)
+    ends = {0, 1, 2, 7, 63, 64, 65, 128, 129, 300, 511, 512, 513, 516, 1023, 1025, 2048, 2049}
+    return sorted(end for end in ends | {length - 1, length} if end <= length)
 
 
 @pytest.mark.interpreted

@@ -199,3 +199,20 @@ def test_every_position_of_5000_decodes_as_trained(each_size, kernels, run):
 def test_every_position_of_5000_decodes_as_trained_on_a_cpu(run):
     run.device = torch.device("cpu")
     assert_5000_positions_decode_as_trained(run, run.sample((1, 5000), size=16), [50])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("offset", [-7, 2**31 - 1])
+def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run):
+    """On a CPU with gradients, and on CUDA without. Triton only stays in bounds."""
+    paged, _ = step(run, [(150, 150), (20, 90), (1, 30), (150, 170), (1, 600)])
+    packed = run.sample((322,), cu_seqlens=paged["cu_seqlens"])
+
+    def others():
+        results = [paged_attention(**paged), attention(**packed)]
+        results += run.both(packed).values() if run.device.type == "cpu" else []
+        return [torch.cat([x[:150], x[171:]]) for x in results]
+
+    expected = others()
+    paged["cu_seqlens"][2] = offset
+    assert_same_bits(others(), expected)

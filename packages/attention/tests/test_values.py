@@ -77,9 +77,9 @@ def test_128k_keys(queries, dtype, backend, run):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("keys", [60, 1100])
+@pytest.mark.parametrize("keys", [60, 2100])
 def test_a_sink_counts_once(queries, keys, backend, run):
-    """With 1100 keys the first segment is empty, and the window lies in the next two."""
+    """With 2100 keys the first segment is empty, and the window lies across two others."""
     inputs = run.sample((1, queries), keys, window=120, sinks=True, softcap=3.0)
     inputs["q"].zero_(), inputs["v"].fill_(1), inputs["sinks"].fill_(4)
     seen = torch.arange(keys - queries + 1, keys + 1, device=run.device).clamp(max=120)

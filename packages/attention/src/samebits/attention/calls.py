@@ -8,7 +8,8 @@ Sequence s has the query rows `query_starts[s]:query_ends[s]` and the key rows
 `key_starts[s]:key_ends[s]`, of batch entry s, or of entry 0 if the call is packed. A missing start
 is 0, and a missing end is the number of rows. Nothing checks them on a GPU, so a kernel clamps a
 start to [0, rows] and an end to [start, rows]. A row in no sequence may hold anything, and its
-result and gradients are zeros.
+result and gradients are zeros. Clamped, an inner packed offset outside [0, rows] would make
+sequences overlap, so a backend may take both of its sequences as empty, and leave their rows alone.
 
 A sequence's queries are its last tokens: of n queries and m keys, query i sits at key `m - n + i`.
 A causal query sees the keys up to that one, or with a window the last `window` of those. A query
