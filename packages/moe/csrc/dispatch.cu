@@ -25,8 +25,9 @@ struct Choices {
   }
 };
 
-// A warp's copy of a row. The first vectors are loaded before their target is known.
-template <typename T, bool Aligned>
+// A warp's copy of a row. The first vectors are loaded before their target is known. `Streaming`
+// stores leave L2 first, which suits more rows than it holds.
+template <typename T, bool Aligned, bool Streaming>
 struct RowCopy {
   static constexpr int kVectors = sizeof(T) == 2 && Aligned ? 8 : 4;
   Row source;
@@ -57,7 +58,13 @@ struct RowCopy {
       if (first > 0 && !dropped) load(first);
       each_vector(first, [&](auto& vector, int column) {
         if (dropped) vector = {};
-        vector.store(target, column, width);
+        if constexpr (Streaming && Aligned && sizeof(T) == 2) {
+          const uint32_t* words = vector.words;
+          __stcs(reinterpret_cast<uint4*>(target.at(column)),
+                 {words[0], words[1], words[2], words[3]});
+        } else {
+          vector.store(target, column, width);
+        }
       });
     }
   }
@@ -69,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
     dispatch_few_kernel(Rows x, Choices choices, Dispatched out) {
   __shared__ int keys[kMostChoicesInOneKernel];
   const int choice = warp_index(), offset = choice - choices.count;
-  RowCopy<T, Aligned> copy(x, offset < 0 ? choices.token(choice) : 0);
+  RowCopy<T, Aligned, false> copy(x, offset < 0 ? choices.token(choice) : 0);
 #pragma unroll 4
   for (int i = threadIdx.x; i < choices.count; i += kThreads) {
     keys[i] = choices.bucket(i) << kIndexBits | i;
@@ -89,20 +96,50 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A bitonic sort of one key a thread. Thread i gets the i-th smallest.
+__device__ __forceinline__ int block_sort(int key) {
+  __shared__ int exchanged[kChunk];
+#pragma unroll
+  for (int run = 2; run <= kChunk; run *= 2) {
+#pragma unroll
+    for (int distance = run / 2; distance > 0; distance /= 2) {
+      int other;
+      if (distance < kWarp) {
+        other = __shfl_xor_sync(kAllLanes, key, distance);
+      } else {
+        __syncthreads();
+        exchanged[threadIdx.x] = key;
+        __syncthreads();
+        other = exchanged[threadIdx.x ^ distance];
+      }
+      key = !(threadIdx.x & run) == !(threadIdx.x & distance) ? min(key, other) : max(key, other);
+    }
+  }
+  return key;
+}
+
+// Device memory is idle during the sort, so the copy's first rows can be on their way to L2.
+template <typename T>
+__device__ __forceinline__ void prefetch_first_rows(const Rows& x) {
+  constexpr int kLines = 1 << 16, kPerLine = 128 / sizeof(T);
+  const unsigned line = blockIdx.x * blockDim.x + threadIdx.x,
+                 per_row = ceil_div(x.width, kPerLine);
+  if (line >= kLines || line / per_row >= x.count) return;
+  prefetch_to_l2(row_start<T>(x, line / per_row) + line % per_row * kPerLine);
+}
+
 // Grid: a block for each chunk, with a thread for each choice. It leaves each choice's place in
 // the sorted chunk in `places`, and fills the chunk's column of `below`.
+template <typename T>
 __global__ void __launch_bounds__(kChunk)
-    sort_chunks_kernel(Choices choices, int* places, int* below) {
-  __shared__ __align__(16) int keys[kChunk], sorted[kChunk];
-  const int choice = blockIdx.x * kChunk + threadIdx.x;
+    sort_chunks_kernel(Rows x, Choices choices, int* places, int* below) {
+  __shared__ int sorted[kChunk];
+  const int first = blockIdx.x * kChunk, choice = first + threadIdx.x;
   const int bucket = choice < choices.count ? choices.bucket(choice) : choices.num_experts + 1;
-  const int key = keys[threadIdx.x] = bucket << kIndexBits | threadIdx.x;
-  __syncthreads();
-  unsigned place = 0;
-#pragma unroll 32
-  for (int i = 0; i < kChunk; ++i) place += unsigned(keys[i] - key) >> 31;
-  sorted[place] = bucket;
-  if (choice < choices.count) places[choice] = place;
+  prefetch_first_rows<T>(x);
+  const int key = block_sort(bucket << kIndexBits | threadIdx.x), source = first + key % kChunk;
+  sorted[threadIdx.x] = key >> kIndexBits;
+  if (source < choices.count) places[source] = threadIdx.x;
   __syncthreads();
   for (int bound = threadIdx.x; bound < choices.num_experts + 2; bound += kChunk) {
     int lower = 0;
@@ -152,7 +189,7 @@ __global__ void __launch_bounds__(kThreads)
   const int choice = warp_index();
   const int place = lane_index() == 0 ? out.order[choice] : 0;  // by the lane that overwrites it
   const int bucket = choices.bucket(choice);
-  RowCopy<T, Aligned> copy(x, choices.token(choice));
+  RowCopy<T, Aligned, true> copy(x, choices.token(choice));
   const int shift = shifts[int64_t{bucket} * chunks + choice / kChunk];
   copy.finish(out, choice, shift + __shfl_sync(kAllLanes, place, 0), bucket == choices.num_experts);
 }
@@ -169,7 +206,7 @@ void dispatch(const Rows& x, const Rows& experts, int num_experts, const SortTab
       const Grid grid{ceil_div(choices.count + num_experts + 1, kWarps), kThreads};
       return launch(dispatch_few_kernel<T, aligned>, grid, stream, x, choices, out);
     }
-    launch(sort_chunks_kernel, {chunks, kChunk}, stream, choices, out.order, tables.below);
+    launch(sort_chunks_kernel<T>, {chunks, kChunk}, stream, x, choices, out.order, tables.below);
     launch(scan_chunks_kernel, {num_experts + 1, kThreads}, stream, tables, chunks, out.offsets);
     launch(copy_rows_kernel<T, aligned>, {ceil_div(choices.count, kWarps), kThreads}, stream, x,
            choices, tables.shifts, chunks, out);

@@ -8,6 +8,6 @@ TestPromises = promise_tests(
     "route DeepSeek-V3",
     "round trip bf16",
     fast=["route Qwen3 bf16", "route DeepSeek-V3", "dispatch bf16", "combine bf16"],
-    with_out=["route Qwen3 bf16", "dispatch bf16", "combine fp32"],
+    with_out=["route Qwen3 bf16", "dispatch fp16", "combine fp32"],
     floats={"route DeepSeek-V3": {"scale": 2.5}},
 )

@@ -50,7 +50,7 @@ def _route(name: str, tokens: int, experts: int, **options: Any) -> Benchmark:
         Traffic(logit_bytes, choice_bytes),
         Traffic(logit_bytes + choice_bytes, logit_bytes),
         differentiable=("logits",),
-        small=tokens <= 32,
+        small=True,
     )
 
 
@@ -82,7 +82,6 @@ def _dispatch_and_combine(tokens: int) -> list[Benchmark]:
 
 
 BENCHMARKS = [
-    _route("softmax", 16384, _EXPERTS),
     _route("softmax", 32, _EXPERTS),
     _route("DeepSeek-V3", 32, 256, **DEEPSEEK_V3),
     *_dispatch_and_combine(16384),

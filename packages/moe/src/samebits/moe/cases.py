@@ -113,6 +113,7 @@ CASES = [
         ("logits",),
     ),
     _dispatch("bf16", (2, 3, 2312), _BF16, 4, 6),
+    _dispatch("fp16", (3, 16), _FP16, 2, 2),
     _dispatch("fp32 odd", (27, 13), _FP32, 10, 20),
     _combine("bf16", (3, 2312), _BF16, 10, _FP32),
     _combine("fp16 odd", (5, 301), _FP16, 2, _FP16),

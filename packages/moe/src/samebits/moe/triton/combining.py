@@ -18,14 +18,14 @@ from samebits.moe.calls import Combine, CombineGrad, CombineGrads, Single
 from samebits.moe.triton.rows import load_at, narrow_rows, wide_rows
 
 _PARTIAL_SUMS = tl.constexpr(contract.PARTIAL_SUMS)
-FORWARD = {"COLUMNS": 1024, "IN_FLIGHT": 4, "num_warps": 4}
-BACKWARD = {"ROWS": 8, "IN_FLIGHT": 2, "num_warps": 8}
+_COLUMNS, _CHOICES_IN_FLIGHT = tl.constexpr(1024), tl.constexpr(4)  # forward
+_ROWS, _PARTS_IN_FLIGHT = tl.constexpr(8), tl.constexpr(2)  # backward
 
 
 def combine(call: Combine, out: Single) -> None:
     (count, width), k = call.rows.shape, call.order.shape[-1]
     if count:
-        tiles = triton.cdiv(width, FORWARD["COLUMNS"])
+        tiles = triton.cdiv(width, _COLUMNS.value)
         _forward(
             (count // k * tiles,),
             **wide_rows(rows=call.rows),
@@ -35,21 +35,20 @@ def combine(call: Combine, out: Single) -> None:
             count=count,
             width=width,
             tiles=tiles,
-            **FORWARD,
         )
 
 
 def combine_backward(call: CombineGrad, out: CombineGrads) -> None:
     if count := call.order.numel():
         _backward(
-            (triton.cdiv(count, BACKWARD["ROWS"]),),
+            (triton.cdiv(count, _ROWS.value),),
             **wide_rows(upstream=call.upstream, rows=call.rows),
             **narrow_rows(weights=call.weights, order=call.order),
             **out._asdict(),
             k=call.order.shape[-1],
             count=count,
             width=call.upstream.shape[-1],
-            **BACKWARD,
+            num_warps=_ROWS.value,
         )
 
 
@@ -63,20 +62,18 @@ def _forward(
     count: tl.int32,
     width: tl.int32,
     tiles: tl.int32,
-    COLUMNS: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Grid: tokens x column tiles."""
     token, tile = row_and_tile(tiles)
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)
+    column = tile * _COLUMNS + tl.arange(0, _COLUMNS)
     inside = column < whole_vectors(width, result, ALIGNED)
     order_start = row_start(order, token, False)
     if weights is not None:
         weights_start = row_start(weights, token, False)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    for first in range(0, k, IN_FLIGHT):
-        for j in tl.static_range(IN_FLIGHT):
+    total = tl.zeros((_COLUMNS,), tl.float32)
+    for first in range(0, k, _CHOICES_IN_FLIGHT):
+        for j in tl.static_range(_CHOICES_IN_FLIGHT):
             present = first + j < k
             row, dropped, broken = _decoded(tl.load(order_start + first + j, present, -1), count)
             values = tl.load(_start(rows, row, ALIGNED) + column, inside & ~dropped, other=0)
@@ -99,22 +96,20 @@ def _backward(
     k: tl.int32,
     count: tl.int32,
     width: tl.int32,
-    ROWS: tl.constexpr,
-    IN_FLIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Grid: blocks of choices. A program writes their rows' gradients, and sums their weights'."""
-    choice = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    choice = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
     present, token = choice < count, choice // k
     row, dropped, broken = _decoded(load_at(order, token, choice % k, present), count)
     factor = _factor(load_at(weights, token, choice % k, present).to(tl.float32), dropped, broken)
     upstream_start = row_start(upstream, token.to(tl.int64), ALIGNED)[:, None]
     end = whole_vectors(width, upstream.data, ALIGNED)
 
-    sums = tl.zeros((ROWS, _PARTIAL_SUMS), tl.float32)
-    for first in range(0, width, IN_FLIGHT * _PARTIAL_SUMS):
-        all_grads = ()  # stored after the loads, which couldn't otherwise overlap
-        for part in tl.static_range(IN_FLIGHT):
+    sums = tl.zeros((_ROWS, _PARTIAL_SUMS), tl.float32)
+    for first in range(0, width, _PARTS_IN_FLIGHT * _PARTIAL_SUMS):
+        all_grads: tl.tuple = ()  # stored after the loads, which couldn't otherwise overlap
+        for part in tl.static_range(_PARTS_IN_FLIGHT):
             column = first + part * _PARTIAL_SUMS + tl.arange(0, _PARTIAL_SUMS)[None, :]
             wanted = (present & ~dropped)[:, None] & (column < end)
             grads = tl.load(upstream_start + column, wanted, other=0).to(tl.float32)
@@ -124,12 +119,12 @@ def _backward(
             all_grads += (grads,)
         if grad_rows is not None:
             targets = aligned_start(grad_rows, row * width, ALIGNED)[:, None]
-            for part in tl.static_range(IN_FLIGHT):
+            for part in tl.static_range(_PARTS_IN_FLIGHT):
                 column = first + part * _PARTIAL_SUMS + tl.arange(0, _PARTIAL_SUMS)[None, :]
                 inside = present[:, None] & (column < end)
                 tl.store(targets + column, all_grads[part] * factor[:, None], inside)
     if rows is not None:
-        dots = tl.reshape(pairwise_sum(tl.trans(sums)), (ROWS,))
+        dots = tl.reshape(pairwise_sum(tl.trans(sums)), (_ROWS,))
         tl.store(grad_weights + choice, tl.where(broken, nan(), dots), present)
 
 

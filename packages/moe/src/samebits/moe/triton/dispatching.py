@@ -19,7 +19,7 @@ from samebits.moe.triton.rows import load_at, narrow_rows, wide_rows
 
 _CHUNK = tl.constexpr(sorting.CHUNK)
 _SCANNED = tl.constexpr(512)  # chunks at a time
-COPY = {"ROWS": 8, "COLUMNS": 1024, "num_warps": 4}
+_ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(1024)  # of a copy
 
 
 def dispatch(call: Dispatch, out: Dispatched) -> None:
@@ -41,9 +41,9 @@ def dispatch(call: Dispatch, out: Dispatched) -> None:
     bins = max(next_power_of_2(buckets + 1), 256)
     _sort_chunks((chunks,), **choices, below=below, BINS=bins)
     _scan_chunks((buckets,), below=below, shifts=shifts, offsets=out.offsets, chunks=chunks)
-    tiles = triton.cdiv(width, COPY["COLUMNS"])
+    tiles = triton.cdiv(width, _COLUMNS.value)
     _copy_rows(
-        (triton.cdiv(count, COPY["ROWS"]) * tiles,),
+        (triton.cdiv(count, _ROWS.value) * tiles,),
         **wide_rows(x=call.x),
         **choices,
         shifts=shifts,
@@ -51,7 +51,6 @@ def dispatch(call: Dispatch, out: Dispatched) -> None:
         order=out.order,
         width=width,
         tiles=tiles,
-        **COPY,
     )
 
 
@@ -106,14 +105,12 @@ def _copy_rows(
     chunks: tl.int64,
     width: tl.int32,
     tiles: tl.int32,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Grid: blocks of choices x column tiles."""
     block, tile = row_and_tile(tiles)
-    choice = block.to(tl.int32) * ROWS + tl.arange(0, ROWS)
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    choice = block.to(tl.int32) * _ROWS + tl.arange(0, _ROWS)
+    column = tile * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
     present = choice < count
     inside = present[:, None] & (column < whole_vectors(width, rows, ALIGNED))
     values = tl.load(row_start(x, (choice // k).to(tl.int64), ALIGNED)[:, None] + column, inside)
@@ -124,7 +121,8 @@ def _copy_rows(
     dropped = buckets == num_experts
     tl.store(order + choice, tl.where(dropped, -1 - row, row), present & (tile == 0))
     targets = aligned_start(rows, row.to(tl.int64) * width, ALIGNED)[:, None] + column
-    tl.store(targets, tl.where(dropped[:, None], tl.zeros_like(values), values), inside)
+    values = tl.where(dropped[:, None], tl.zeros_like(values), values)
+    tl.store(targets, values, inside, cache_modifier=".cs")  # more rows than L2 holds
 
 
 @triton.jit
