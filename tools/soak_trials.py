@@ -313,7 +313,8 @@ def causal_conv1d_trial(draw: Draw) -> None:
     dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
     count, length, channels = draw.randint(1, 4), draw.size(700), draw.size(3000)
     x, width = draw.floats(dtype, count, length, channels), draw.randint(2, 4)
-    shared = {"weight": draw.floats(dtype, channels, width), "bias": draw.floats(dtype, channels)}
+    shared: Inputs = {"weight": draw.floats(dtype, channels, width)}
+    shared["bias"] = draw.floats(dtype, channels)
     function = partial(linattn.causal_conv1d, activation=draw.choice(("silu", None)))
     trained = _assert_invariant(draw, function, {"x": x}, shared)["output 0"]
 

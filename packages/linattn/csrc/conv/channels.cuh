@@ -3,6 +3,7 @@
 
 #include "samebits/launch.cuh"
 #include "samebits/sigmoid.cuh"
+#include "samebits/sm90/cp_async.cuh"
 #include "sequences.cuh"
 
 namespace samebits::conv {
@@ -61,6 +62,20 @@ struct TokenReader {
       next += stride;
     });
     token += Count;
+  }
+
+  // Starts to copy a step's tokens to the thread's column in shared memory.
+  __device__ __forceinline__ void fetch(Channels<T, N> (&targets)[kStep][kThreads]) {
+    unrolled<kStep>([&](int i) {
+      Channels<T, N>& target = targets[i][threadIdx.x];
+      if constexpr (N > 1) {
+        sm90::cp_async_zfill<sizeof(target)>(&target, next, token + i < end);
+      } else if (token + i < end) {
+        target.load(next);
+      }
+      next += stride;
+    });
+    token += kStep;
   }
 };
 
@@ -148,17 +163,16 @@ __device__ __forceinline__ float silu(float z) {
   return sigmoid.times(sigmoid.z);
 }
 
-// Calls `body(T{}, Weight{}, N)`. A thread has N = 4 channels if that is wanted and all tokens are
-// aligned, else one.
+// Calls `body(T{}, Weight{}, N)`. A thread has N = 4 channels if all tokens are aligned, else one.
 template <typename Body>
-void with_format(const Problem& problem, const Tokens& other, bool wants_vectors, Body&& body) {
+void with_format(const Problem& problem, const Tokens& other, Body&& body) {
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     const auto is_whole = [&](const Tokens& tokens) {
       const int64_t steps = tokens.batch_stride | tokens.token_stride | problem.channels;
       return (reinterpret_cast<uintptr_t>(tokens.data) / sizeof(T) | steps) % 4 == 0;
     };
-    with_flag(wants_vectors && is_whole(problem.x) && is_whole(other), [&](auto whole) {
+    with_flag(is_whole(problem.x) && is_whole(other), [&](auto whole) {
       const std::integral_constant<int, whole ? 4 : 1> channels;
       problem.float32_weight ? body(T{}, float{}, channels) : body(T{}, T{}, channels);
     });

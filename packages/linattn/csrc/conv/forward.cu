@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 6 : 5)
 }  // namespace
 
 void convolve(const Problem& problem, const State& state, void* output, Stream stream) {
-  with_format(problem, Tokens{}, true, [&](auto element, auto weight, auto channels) {
+  with_format(problem, Tokens{}, [&](auto element, auto weight, auto channels) {
     using T = decltype(element);
     Tiling tiling{static_cast<int>(ceil_div(problem.channels, kThreads * channels))};
     const int64_t tokens = problem.batch * problem.length;

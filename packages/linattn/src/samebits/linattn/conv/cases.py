@@ -56,7 +56,7 @@ def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.cat([causal_conv1d(piece, weight, bias, state=state) for piece in pieces], 1)
 
 
-def _served(state: Tensor, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _served(state: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
     state = state.clone().mT
     return causal_conv1d(**inputs, state=state), state
 

@@ -109,8 +109,10 @@ def _sequences(call: Call) -> _Sequences:
         slots = call.slots.long()
         broken |= (slots < -1) | (slots >= len(call.state))
     faults = torch.where(broken, BROKEN, torch.where(slots == -1, PADDING, 0))
-    sound = (pad(x.where(faults == 0, 0), (0, 1)) for x in (starts, ends - starts, slots))
-    return _Sequences(*sound, pad(faults, (0, 1), value=PADDING))
+    starts, lengths, slots = (
+        pad(x.where(faults == 0, 0), (0, 1)) for x in (starts, ends - starts, slots)
+    )
+    return _Sequences(starts, lengths, slots, pad(faults, (0, 1), value=PADDING))
 
 
 def _tokens(call: Call, sequences: _Sequences) -> tuple[Tensor, Tensor]:

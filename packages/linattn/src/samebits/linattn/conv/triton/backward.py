@@ -30,8 +30,8 @@ _TILE = tl.constexpr(contract.GRADIENT_TILE)
 _FOLD_LANES = tl.constexpr(contract.FOLD_LANES)
 _TAPS = tl.constexpr(contract.MOST_TAPS)
 _SUMS = tl.constexpr(contract.MOST_TAPS + 1)  # by lag, then the bias
-_FOLDED = tl.constexpr(32)  # sums in a program
-TILES = {"CHANNELS": 512, "num_warps": 4}
+_FOLDED = tl.constexpr(128)  # sums in a program
+_CHANNELS = tl.constexpr(512)
 
 
 def convolve_backward(call: ConvolveGrad, out: Grads) -> None:
@@ -39,7 +39,7 @@ def convolve_backward(call: ConvolveGrad, out: Grads) -> None:
         return
     (batch, length, channels), width = calls.sizes_of(call), call.weight.shape[1]
     reaches, partial_sums = find_reaches(call, width - 1), calls.allocate_partial_sums(call)
-    channel_tiles = triton.cdiv(channels, TILES["CHANNELS"])
+    channel_tiles = triton.cdiv(channels, _CHANNELS.value)
     token_tiles = triton.cdiv(length, _TILE.value)
     _tiles(
         (batch * token_tiles * channel_tiles,),
@@ -52,11 +52,10 @@ def convolve_backward(call: ConvolveGrad, out: Grads) -> None:
         length=length,
         token_tiles=token_tiles,
         channel_tiles=channel_tiles,
-        **TILES,
     )
     if partial_sums is not None:
         _fold(
-            (triton.cdiv(_SUMS.value * channels, _FOLDED.value),),
+            (triton.cdiv((_SUMS.value if call.wants_bias else width) * channels, _FOLDED.value),),
             partial_sums=partial_sums,
             grad_weight=out.weight,
             grad_bias=out.bias,
@@ -83,7 +82,6 @@ def _tiles(
     silu: tl.int32,
     token_tiles: tl.int32,
     channel_tiles: tl.int32,
-    CHANNELS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Grid: rows x tiles of tokens x tiles of channels.
@@ -95,7 +93,7 @@ def _tiles(
     row, first = (tile // token_tiles).to(tl.int64), tile % token_tiles * _TILE
     own_end = tl.minimum(first + _TILE, length)
     end = tl.minimum(own_end + HISTORY, length)
-    channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    channel = channel_tile * _CHANNELS + tl.arange(0, _CHANNELS)
     exists = channel < whole_vectors(channels, x.data, ALIGNED)
     history = load_tokens(x, row, first - HISTORY, end, channel, exists, HISTORY, ALIGNED)
     x_loaded = load_tokens(x, row, first, end, channel, exists, STEP, ALIGNED)
@@ -103,7 +101,7 @@ def _tiles(
     reaches += row * words
     next_word = tl.load(reaches + first // STEP)
     parameters = load_parameters(weight, bias, bias_stride, width, channel, exists)
-    history, zeros = widened(history), tl.zeros((CHANNELS,), tl.float32)
+    history, zeros = widened(history), tl.zeros((_CHANNELS,), tl.float32)
     pending, sums = (zeros, zeros, zeros), (zeros, zeros, zeros, zeros, zeros)
 
     for token in range(first, own_end + HISTORY, STEP):
@@ -127,7 +125,8 @@ def _tiles(
     if partial_sums is not None:
         for s in tl.static_range(_SUMS):
             offset = (tile.to(tl.int64) * _SUMS + s) * channels
-            tl.store(aligned_start(partial_sums, offset, ALIGNED) + channel, sums[s], exists)
+            wanted = exists & (bias_stride >= 0) if s == _TAPS else exists
+            tl.store(aligned_start(partial_sums, offset, ALIGNED) + channel, sums[s], wanted)
 
 
 @triton.jit
@@ -143,14 +142,17 @@ def _step(
 ) -> tl.tuple:
     """(the gradients of the window's first STEP inputs, those of its last so far, the sums)."""
     taps, bias = parameters
-    word, done = tl.full((), word, tl.int32), ()
+    word = tl.full((), word, tl.int32)
+    done: tl.tuple = ()
     for t in tl.static_range(STEP):
         broken = reach_in(word, t) == BROKEN
         reach = tl.where(broken, 0, reach_in(word, t))
         grad = upstream[t].to(tl.float32)
         slope = silu_and_slope(window_sum(taps, bias, window, HISTORY + t, reach))[1]
         grad = tl.where(broken, nan(), tl.where(silu != 0, grad * slope, grad))
-        by_lag, added, new_sums = (tl.zeros_like(grad), pending[2], pending[1], pending[0]), (), ()
+        by_lag = tl.zeros_like(grad), pending[2], pending[1], pending[0]
+        added: tl.tuple = ()
+        new_sums: tl.tuple = ()
         for lag in tl.static_range(_TAPS):
             added += (tl.where(lag <= reach, tl.fma(taps[lag], grad, by_lag[lag]), by_lag[lag]),)
             term = tl.fma(window[HISTORY + t - lag], grad, sums[lag])

@@ -55,7 +55,8 @@ def load_parameters(
     exists: tl.tensor,
 ) -> tl.tuple:
     """The taps by lag, where lag 0 is the token's own, and the bias."""
-    starts, taps = weight.data + channel * undisguised(weight.outer_stride), ()
+    starts = weight.data + channel * undisguised(weight.outer_stride)
+    taps: tl.tuple = ()
     for lag in tl.static_range(HISTORY + 1):
         column = tl.maximum(width - 1 - lag, 0) * undisguised(weight.inner_stride)
         taps += (tl.load(starts + column, exists, other=0).to(tl.float32),)
@@ -75,7 +76,8 @@ def load_tokens(
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """A tuple of tokens, in their stored type. Those outside `[0, end)` are unspecified."""
-    stride, loaded = undisguised(tokens.inner_stride), ()
+    loaded: tl.tuple = ()
+    stride = undisguised(tokens.inner_stride)
     offset = row * undisguised(tokens.outer_stride) + first * stride
     for i in tl.static_range(COUNT):
         start = aligned_start(tokens.data, offset + i * stride, ALIGNED)
@@ -86,7 +88,7 @@ def load_tokens(
 
 @triton.jit
 def widened(tokens: tl.tuple) -> tl.tuple:
-    floats = ()
+    floats: tl.tuple = ()
     for i in tl.static_range(len(tokens)):
         floats += (tokens[i].to(tl.float32),)
     return floats

@@ -30,7 +30,7 @@ from samebits.linattn.conv.triton.sequences import (
 )
 
 _HEAD_CHANNELS = tl.constexpr(256)
-TILES = {"CHANNELS": 512, "num_warps": 4, "tile_tokens": 32}
+_TOKENS, _CHANNELS = tl.constexpr(32), tl.constexpr(512)  # of a tile
 
 
 def convolve(call: Convolve, out: Convolved) -> None:
@@ -56,8 +56,8 @@ def convolve(call: Convolve, out: Convolved) -> None:
     all_in_heads = length <= HISTORY.value and call.cu_seqlens is None and call.slots is None
     if length and not all_in_heads:
         reaches = find_reaches(call, HISTORY.value)
-        channel_tiles = triton.cdiv(channels, TILES["CHANNELS"])
-        token_tiles = triton.cdiv(length, TILES["tile_tokens"])
+        channel_tiles = triton.cdiv(channels, _CHANNELS.value)
+        token_tiles = triton.cdiv(length, _TOKENS.value)
         _tiles(
             (batch * token_tiles * channel_tiles,),
             **tokens,
@@ -68,7 +68,6 @@ def convolve(call: Convolve, out: Convolved) -> None:
             length=length,
             token_tiles=token_tiles,
             channel_tiles=channel_tiles,
-            **TILES,
         )
 
 
@@ -111,7 +110,8 @@ def _heads(
             held = tl.where(tl.load(has_initial_state + index), columns, 0)
 
     source = (tokens, token_stride, count, state_end, column_stride, held, exists)
-    inputs, newest = (), ()
+    inputs: tl.tuple = ()
+    newest: tl.tuple = ()
     for position in tl.static_range(-HISTORY, HISTORY):
         inputs += (_fetch(source, position),)
     for lag in tl.static_range(HISTORY + 1):
@@ -151,17 +151,15 @@ def _tiles(
     channels: tl.int32,
     width: tl.int32,
     silu: tl.int32,
-    tile_tokens: tl.int32,
     token_tiles: tl.int32,
     channel_tiles: tl.int32,
-    CHANNELS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Grid: rows x tiles of tokens x tiles of channels. Slides a window over the tile's tokens."""
     tile, channel_tile = tl.program_id(0) // channel_tiles, tl.program_id(0) % channel_tiles
-    row, first = (tile // token_tiles).to(tl.int64), tile % token_tiles * tile_tokens
-    end = tl.minimum(first + tile_tokens, length)
-    channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)
+    row, first = (tile // token_tiles).to(tl.int64), tile % token_tiles * _TOKENS
+    end = tl.minimum(first + _TOKENS, length)
+    channel = channel_tile * _CHANNELS + tl.arange(0, _CHANNELS)
     exists = channel < whole_vectors(channels, output, ALIGNED)
     history = load_tokens(x, row, first - HISTORY, end, channel, exists, HISTORY, ALIGNED)
     loaded = load_tokens(x, row, first, end, channel, exists, STEP, ALIGNED)
