@@ -6,14 +6,14 @@ With TMA, the two operands are tensor descriptors in place of pointers. Both way
 import triton
 import triton.language as tl
 
-from samebits.core.triton import Kernel, RowsArgument, row_offsets, whole_vectors
+from samebits.core.triton import Kernel, row_offsets, whole_vectors
 
 GROUP_M = tl.constexpr(16)  # tiles of rows that run together, so that they stay in L2
 
 
 @Kernel
 def linear_kernel(
-    x: RowsArgument,
+    x: tl.tensor,  # a RowsArgument, without TMA
     weight: tl.tensor,
     bias: tl.tensor,
     offsets: tl.tensor,
