@@ -9,18 +9,17 @@
 
 namespace samebits::linattn {
 
-// Whether the warp may have a value that isn't finite in T. Large ones can give a false alarm.
+// Whether the warp has a value that isn't finite. Zero times such a value is NaN.
 template <typename T>
-__device__ __forceinline__ bool may_overflow(const AccTile& x) {
-  constexpr float kLimit = kDtype<T> == Dtype::kFloat16 ? 6e4f : 3e38f;
-  float sums[4];
+__device__ __forceinline__ bool any_overflow(const OperandTile& x) {
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  Pair zeros[2] = {};
 #pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    sums[b] = fabsf(x.frag[b].x[0]);
-#pragma unroll
-    for (int i = 1; i < 8; ++i) sums[b] += fabsf(x.frag[b].x[i]);
+  for (int i = 0; i < 16; ++i) {
+    const Pair& pair = reinterpret_cast<const Pair&>(x.frag[i / 4].x[i % 4]);
+    zeros[i % 2] = __hfma2(pair, Pair{}, zeros[i % 2]);
   }
-  return __any_sync(kAllLanes, !(sums[0] + sums[1] + (sums[2] + sums[3]) < kLimit));
+  return __any_sync(kAllLanes, !__hbeq2(zeros[0], zeros[1]));
 }
 
 // Where each value channel first overflows, in tiles of channels x tokens.

@@ -88,14 +88,14 @@ struct ForwardStep {
     if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.q_scale);
     warpgroup_wait<0>(v_new, output);
 
-    const bool suspect = may_overflow<T>(v_new);
     const OperandTile rounded = downcast<T>(v_new);
+    const bool overflowed = any_overflow<T>(rounded);
     OperandTile state_update =
         make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
     // Backward gets v_new with its overflow, as it would by recomputing it.
     if (context.scan.saved.v_new) context.save_v_new(rounded);
     Overflows overflows = 0;
-    if (suspect) {
+    if (overflowed) {
       overflows = v_new_before_overflow<T>(v_tile, stage.inverse);
     } else {
       v_tile.store_transposed(rounded);
@@ -133,7 +133,7 @@ struct ForwardStep {
 
     OperandTile v_new = downcast<T>(v_new_acc);
     Overflows overflows = 0;
-    if (may_overflow<T>(v_new_acc)) {
+    if (any_overflow<T>(v_new)) {
       v_tile.store_transposed(residuals);
       overflows = v_new_before_overflow<T>(v_tile, stage.inverse);
       v_new = v_tile.load_transposed();
