@@ -70,14 +70,19 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-// The first packed sequence that ends after `row`, or else the last.
+// The first packed sequence that ends after `row`, or else the last. It passes over ends outside
+// the tensor, whose sequences are empty.
 __device__ __forceinline__ int packed_sequence_of(const Indices& ends, int count, int rows,
                                                   int row) {
   int low = 0;
   for (int high = count - 1; low < high;) {
     const int middle = (low + high) / 2;
-    if (clamped_index(ends, middle, rows, 0, rows) > row) {
-      high = middle;
+    int at = middle, end;
+    do {
+      end = clamped_index(ends, at, rows, -1, rows + 1);
+    } while ((end < 0 || end > rows) && --at >= low);
+    if (at >= low && end > row) {
+      high = at;
     } else {
       low = middle + 1;
     }

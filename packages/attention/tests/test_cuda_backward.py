@@ -110,6 +110,17 @@ def test_overlapping_sequences_finish_and_spare_the_others(seed, configure, run)
     assert_same_bits({name: x[None, :good] for name, x in results.items()}, alone)
 
 
+@pytest.mark.parametrize("bad", [-5, 10**6])
+@pytest.mark.parametrize("at", range(1, 7))
+def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(at, bad, run):
+    inputs = run.sample((7 * 40,), cu_seqlens=offsets([40] * 7))
+    expected = run.both(inputs)
+    for x in expected.values():
+        x[40 * (at - 1) : 40 * (at + 1)] = 0
+    inputs["cu_seqlens"][at] = bad
+    assert_same_bits(run.both(inputs), expected)
+
+
 def test_rows_that_see_nothing_or_are_never_seen_reach_no_gradient(each_size, run):
     for queries, keys, names, unused in ((100, 400, "kv", 226), (400, 100, "q", 300)):
         inputs = run.sample((1, queries), keys, size=each_size, window=75)
