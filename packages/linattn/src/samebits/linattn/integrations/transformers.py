@@ -25,8 +25,9 @@ from samebits.core.patching import (
 from samebits.linattn.integrations._convolution import convolve
 from samebits.linattn.integrations._forget_gate import forget_gate_terms, is_softplus_gate
 from samebits.linattn.integrations._packing import find_packing
-from samebits.linattn.integrations._parents import KEYWORD, MaskAndPacking, parent_sites
+from samebits.linattn.integrations._parents import parent_sites
 from samebits.linattn.integrations._sequences import StateCacheLayer, Tokens, state_cache_layer
+from samebits.linattn.integrations.samples import KEYWORD, MaskAndPacking
 
 __all__ = ["patch"]
 
