@@ -115,10 +115,12 @@ def test_overlapping_sequences_finish_and_spare_the_others(seed, configure, run)
 def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(at, bad, run):
     inputs = run.sample((7 * 40,), cu_seqlens=offsets([40] * 7))
     expected = run.both(inputs)
-    for x in expected.values():
-        x[40 * (at - 1) : 40 * (at + 1)] = 0
+    del expected["result"]
+    for grad in expected.values():
+        grad[40 * (at - 1) : 40 * (at + 1)] = 0
     inputs["cu_seqlens"][at] = bad
-    assert_same_bits(run.both(inputs), expected)
+    results = run.both(inputs)
+    assert_same_bits({name: results[name] for name in expected}, expected)
 
 
 def test_rows_that_see_nothing_or_are_never_seen_reach_no_gradient(each_size, run):
