@@ -12,6 +12,7 @@ from samebits.core.testing.patches import output_and_gradients
 from samebits.models import find_drift, patch
 
 from .tiny_models import (
+    FAMILIES,
     alone,
     assert_exact,
     each_kind,
@@ -129,7 +130,10 @@ def test_training_mode_gradients_and_checkpointing(family, device):
         assert_same_bits(output_and_gradients(model, run), expected)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_next", "olmo", "kimi_linear"])
+@pytest.mark.parametrize(
+    "family",
+    sorted(FAMILIES.keys() & {"gemma3_text", "gpt_oss", "qwen3_next", "olmo", "kimi_linear"}),
+)
 def test_float32_masters_equal_their_copy(family, device):
     masters, ids = tiny(family, device, torch.float32), padded(sequences(15, 15, device=device))[0]
     narrow = copy.deepcopy(masters).bfloat16()

@@ -60,9 +60,10 @@ def scaled_logits(logits: Tensor, temperature: Tensor) -> Tensor:
 
 
 def _logprob(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
-    unscaled, temperature, version = getattr(logits, _UNSCALED, (None, None, None))
-    if unscaled is not None and logits._version == version:
-        return selected_logprob(unscaled, labels, temperature=temperature)
+    if hasattr(logits, _UNSCALED):
+        unscaled, temperature, version = getattr(logits, _UNSCALED)
+        if logits._version == version:
+            return selected_logprob(unscaled, labels, temperature=temperature)
     # verl itself overwrites the logits only with flash-attn, and other callers may count on that.
     overwrites = (
         sys.modules[_FUNCTIONAL].FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE
