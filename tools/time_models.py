@@ -7,11 +7,14 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from samebits.models import find_drift, patch
 
@@ -73,6 +76,22 @@ def measure(model: Any) -> str:
     return f"{training:.1f} | {memory:.1f} | {(many - one) / NEW_TOKENS:.1f} | {drift:.0%}"
 
 
+def free_delta_rule() -> AbstractContextManager[object]:
+    """Takes the rule out of the unpatched model, so that no library's kernel could be faster.
+
+    FLA itself refuses this backward on Hopper with Triton 3.6, unless TileLang is installed.
+    """
+
+    def rule(q: Any, k: Any, v: Any, initial_state: Any = None, **_: Any) -> tuple[Any, Any]:
+        shape = len(v), v.shape[2], k.shape[3], v.shape[3]
+        return v, v.new_empty(
+            shape, dtype=torch.float32
+        ) if initial_state is None else initial_state
+
+    rules = {"torch_chunk_gated_delta_rule": rule, "torch_recurrent_gated_delta_rule": rule}
+    return mock.patch.dict(vars(modeling_qwen3_5), rules)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help="default: all")
@@ -82,7 +101,10 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|")
     for name in arguments.models:
         model = build(name, arguments.layers)
-        print(f"| {name} | unpatched | {measure(model)} |", flush=True)
+        is_hybrid = "linear_attention" in getattr(model.config, "layer_types", ())
+        with free_delta_rule() if is_hybrid else nullcontext():
+            label = "unpatched, less its delta rule" if is_hybrid else "unpatched"
+            print(f"| {name} | {label} | {measure(model)} |", flush=True)
         with patch(model, on_uncovered="raise"):
             print(f"| | patched | {measure(model)} |", flush=True)
 

@@ -1,7 +1,7 @@
 """The ways of running a model under which a token's logits keep their bits."""
 
 import copy
-from itertools import accumulate
+from itertools import accumulate, product
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from samebits.models import find_drift, patch
 
 from .tiny_models import (
     FAMILIES,
+    KINDS,
     alone,
     assert_exact,
     each_kind,
@@ -68,13 +69,15 @@ def test_packing(family, mark, device):
     assert_same_bits(model(ids, **{mark: marks[mark].to(device)}).logits[0].detach(), expected)
 
 
-@each_kind
-@pytest.mark.parametrize(
-    "options",
-    [{"cache_implementation": "static"}, {"prefill_chunk_size": 4}, {"use_cache": False}],
-    ids=lambda options: next(iter(options)),
-)
-def test_ways_to_generate(family, options, device):
+WAYS = {"cache_implementation": "static", "prefill_chunk_size": 4, "use_cache": False}
+CASES = list(product(KINDS, WAYS))
+if "kimi_linear" not in FAMILIES:  # such an old transformers has no static cache for hybrids
+    CASES.remove(("qwen3_next", "cache_implementation"))
+
+
+@pytest.mark.parametrize(("family", "way"), CASES)
+def test_ways_to_generate(family, way, device):
+    options = {way: WAYS[way]}
     batch = padded(sequences(13, 2, 5, device=device))
     assert_same_bits(*rollout_and_training(patched(family, device), *batch, tokens=6, **options))
 

@@ -51,7 +51,8 @@ FAMILIES = {
 FAMILIES = {name: sizes for name, sizes in FAMILIES.items() if name in CONFIG_MAPPING}
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # Between them these have every kind of part.
-each_kind = pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_next"])
+KINDS = ("gemma3_text", "gpt_oss", "qwen3_next")
+each_kind = pytest.mark.parametrize("family", KINDS)
 
 
 def tiny(family="llama", device="cpu", dtype=torch.bfloat16, **changes):
