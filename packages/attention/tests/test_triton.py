@@ -52,7 +52,7 @@ def test_the_tiles_of_other_gpus_fit_adas_shared_memory(size, monkeypatch):
     with compiling_only(89) as variants:
         attention(x, x, x).sum().backward()
         attention(x[:, :1], x, x)
-    assert len(variants) == 5
+    assert len(set(variants.values())) == 5
     assert max(variant.metadata.shared for variant in variants) <= 99 * 1024
 
 
