@@ -95,11 +95,13 @@ class Pass {
   }
 
   __device__ __forceinline__ void score(Buffer<C>& k, float (&scores)[8]) const {
-    const int key = warp * kWarpKeys + lane / 16 * 8 + lane % 8;
+    constexpr int kBlockSteps = kBoxColumns / 16;
+    const uint32_t key = lane / 16 * 8 + lane % 8, box = warp * kWarpKeys * C::kVectors;
     Fragment b[C::kHeadSize / 16];
 #pragma unroll
     for (int step = 0; step < C::kHeadSize / 16; ++step) {
-      b[step] = ldmatrix<false>(k.at(key, 2 * step + lane / 8 % 2));
+      const uint4* first = k.at(key, step % kBlockSteps * 2 + lane / 8 % 2) + box;
+      b[step] = ldmatrix<false>(first + step / kBlockSteps * kWarpKeys * 8);
     }
 #pragma unroll
     for (int step = 0; step < C::kHeadSize / 16; ++step) {
@@ -158,8 +160,8 @@ class Pass {
     const auto read_values = [&](int pair) {
 #pragma unroll
       for (int block = 0; block < C::kColumnBlocks; ++block) {
-        b[pair][block] =
-            ldmatrix<true>(v.at(pair * 2 * kWarpKeys + lane, warp * C::kColumnBlocks + block));
+        const uint4* first = v.at(lane, warp * C::kColumnBlocks + block);
+        b[pair][block] = ldmatrix<true>(first + pair * 2 * kWarpKeys * C::kVectors);
       }
     };
     // Where registers allow, the values are read before the barrier.
@@ -181,6 +183,10 @@ class Pass {
         const uint32_t* values = &b[step / 2][block].x[step % 2 * 2];
         mma_m16n8k16<T>(&output[4 * block], p, values[0], values[1]);
       }
+    }
+    if (warp > 0) return;  // only the first warp's sums reach the fold
+#pragma unroll
+    for (int step = 0; step < C::kWarps; ++step) {
       const float2 sums = storage.sums[step][lane];
       stats[0].sum += sums.x, stats[1].sum += sums.y;
     }
@@ -252,8 +258,8 @@ void launch_config(const Forward& call, const DecodePlan& plan, Stream stream) {
   check(cudaSetDevice(stream.device));  // making a descriptor needs a context
   const Params params{call,
                       plan,
-                      describe_keys(call, problem.k, kWarpKeys),
-                      describe_keys(call, problem.v, kWarpKeys),
+                      describe_keys(call, problem.k),
+                      describe_keys(call, problem.v),
                       scales_of(problem),
                       problem.window > 0 ? problem.window : kNoWindow,
                       problem.heads / problem.kv_heads};

@@ -5,6 +5,7 @@
 #include "samebits/memory.cuh"
 #include "samebits/sm90/cp_async.cuh"
 #include "samebits/sm90/pipeline.cuh"
+#include "samebits/sm90/tma.cuh"
 #include "samebits/sm90/warpgroup.cuh"
 #include "softmax.cuh"
 
@@ -34,13 +35,27 @@ struct Params : Forward {
   int group_size;
 };
 
-// As TMA writes it: blocks of 64 channels, with the 128-byte swizzle.
+// One box for all of a warp's channels, since TMA's time goes by the number of small boxes.
+// Its coordinates are (channel in a block of 64, row, block, head, batch or page).
+inline TmaDescriptor describe_keys(const Forward& call, const Heads& x) {
+  using Size = cuuint64_t;
+  const KeyShape shape = key_shape(call);
+  const int blocks = call.problem.head_size / kBoxColumns;
+  return encode_tma_descriptor<5>(
+      x.data,
+      {kBoxColumns, Size(shape.rows), Size(blocks), Size(call.problem.kv_heads),
+       Size(shape.batches)},
+      {Size(2 * x.row_stride), 2 * kBoxColumns, Size(2 * x.head_stride), Size(2 * x.batch_stride)},
+      kWarpKeys, blocks);
+}
+
+// Such boxes as TMA writes them, with the 128-byte swizzle.
 template <typename C, int kCount>
 struct alignas(1024) Tile {
-  uint4 blocks[C::kVectors / 8][kCount][8];
+  uint4 boxes[kCount / kWarpKeys][C::kVectors / 8][kWarpKeys][8];
 
   __device__ __forceinline__ uint4* at(uint32_t row, uint32_t vector) {
-    return &blocks[vector / 8][row][(vector ^ row) % 8];
+    return &boxes[row / kWarpKeys][vector / 8][row % kWarpKeys][(vector ^ row) % 8];
   }
 };
 
@@ -117,18 +132,15 @@ class Loader {
     const int batch = __shfl_sync(~0u, own_batch, count), row = __shfl_sync(~0u, own_row, count);
     bad_pages = bad_pages << 1 | (batch == kBadPage);
     if (tile_at(count++) * C::kTileKeys >= keys.end) return;
-    const int first_key = warp_uniform(threadIdx.x / kWarp) * kWarpKeys;
+    const int warp = warp_uniform(threadIdx.x / kWarp);
     auto& storage = shared_storage<Storage<C>>();
 #pragma unroll
     for (const TmaDescriptor* descriptor : {&params.keys, &params.values}) {
       if (elect_one()) {
         Mbarrier& barrier = storage.loaded[state.index()];
         barrier.arrive_and_expect_tx(sizeof(Buffer<C>) / C::kWarps);
-#pragma unroll
-        for (int block = 0; block < C::kHeadSize / kBoxColumns; ++block) {
-          tma_load_4d(storage.buffer(state).blocks[block][first_key], *descriptor,
-                      {block * kBoxColumns, keys.head, row, batch}, barrier);
-        }
+        tma_load_5d(storage.buffer(state).boxes[warp], *descriptor, {0, row, 0, keys.head}, batch,
+                    barrier);
       }
       __syncwarp();
       state.advance();

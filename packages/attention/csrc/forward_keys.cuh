@@ -1,35 +1,22 @@
-// Where the forward kernels find keys and values: TMA descriptors, and the block table.
+// Where the forward kernels find keys and values.
 #pragma once
 
 #include <algorithm>
 
 #include "forward.h"
-#include "samebits/sm90/tma.cuh"
 #include "sequence.cuh"
 
 namespace samebits::attention {
 
-// Its coordinates are (channel, head, row, batch or page).
-inline sm90::TmaDescriptor describe_heads(const Heads& x, int head_size, int heads, int rows,
-                                          int batches, int box_heads, int box_rows) {
-  using Size = cuuint64_t;
-  return sm90::encode_tma_descriptor<4>(
-      x.data, {Size(head_size), Size(heads), Size(rows), Size(std::max(batches, 1))},
-      {Size(2 * x.head_stride), Size(2 * x.row_stride), Size(2 * x.batch_stride)}, box_heads,
-      box_rows);
-}
+// The rows and batches of k and v, or of their pool of pages. TMA takes no size of 0.
+struct KeyShape {
+  int rows, batches;
+};
 
-// For k or v.
-inline sm90::TmaDescriptor describe_keys(const Forward& call, const Heads& x, int box_rows) {
-  const Problem& problem = call.problem;
-  const Sequences& all = problem.sequences;
-  const bool paged = call.pages.table.data != nullptr;
-  return describe_heads(x, problem.head_size, problem.kv_heads,
-                        paged ? call.pages.size : all.key_rows,
-                        paged        ? call.pages.count
-                        : all.packed ? 1
-                                     : all.count,
-                        1, box_rows);
+inline KeyShape key_shape(const Forward& call) {
+  const Sequences& all = call.problem.sequences;
+  if (call.pages.table.data != nullptr) return {call.pages.size, std::max(call.pages.count, 1)};
+  return {all.key_rows, all.packed ? 1 : all.count};
 }
 
 // Both lie outside any tensor, so TMA fills their boxes with zeros and reads nothing.

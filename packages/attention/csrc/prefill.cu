@@ -49,6 +49,16 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
 }
 
+// Its coordinates are (channel, head, row, batch or page).
+inline TmaDescriptor describe(const Heads& x, int head_size, int heads, int rows, int batches,
+                              int box_heads, int box_rows) {
+  using Size = cuuint64_t;
+  return encode_tma_descriptor<4>(
+      x.data, {Size(head_size), Size(heads), Size(rows), Size(batches)},
+      {Size(2 * x.head_stride), Size(2 * x.row_stride), Size(2 * x.batch_stride)}, box_heads,
+      box_rows);
+}
+
 template <typename C>
 void launch_config(const Forward& call, const PrefillPlan& plan, const Workspace& workspace,
                    Stream stream) {
@@ -65,10 +75,14 @@ void launch_config(const Forward& call, const PrefillPlan& plan, const Workspace
   params.head_groups = problem.heads / plan.tile_heads;
   params.groups_per_kv_head = params.head_groups / problem.kv_heads;
   params.token_magic = ((1 << 16) + plan.tile_heads - 1) / plan.tile_heads;
-  params.queries = describe_heads(problem.q, C::kHeadSize, problem.heads, sequences.query_rows,
-                                  batches, plan.tile_heads, plan.tile_tokens);
-  params.keys = describe_keys(call, problem.k, params.box_keys);
-  params.values = describe_keys(call, problem.v, params.box_keys);
+  params.queries = describe(problem.q, C::kHeadSize, problem.heads, sequences.query_rows, batches,
+                            plan.tile_heads, plan.tile_tokens);
+  const KeyShape shape = key_shape(call);
+  const auto describe_keys = [&](const Heads& x) {
+    return describe(x, C::kHeadSize, problem.kv_heads, shape.rows, shape.batches, 1,
+                    params.box_keys);
+  };
+  params.keys = describe_keys(problem.k), params.values = describe_keys(problem.v);
 
   if (int* counter = workspace.next_item) {
     check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(stream.handle)));

@@ -41,8 +41,8 @@ TmaDescriptor encode_tma_descriptor(void* data, const cuuint64_t (&sizes)[kRank]
     if (function == nullptr) throw std::runtime_error("samebits: the driver doesn't support TMA");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), cuuint32_t(box_depth), 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), cuuint32_t(box_depth), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   TmaDescriptor descriptor;
   const CUresult status =
       encode(&descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, stride_bytes, box,
@@ -128,6 +128,17 @@ __device__ __forceinline__ void tma_load_4d(void* target, const TmaDescriptor& d
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(smem_address(target)),
       "l"(&descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem_address(&barrier))
+      : "memory");
+}
+
+// The same for five dimensions, of which the last coordinate is `outermost`.
+__device__ __forceinline__ void tma_load_5d(void* target, const TmaDescriptor& descriptor, int4 at,
+                                            int outermost, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(smem_address(target)),
+      "l"(&descriptor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(outermost),
+      "r"(smem_address(&barrier))
       : "memory");
 }
 
