@@ -88,6 +88,8 @@ class DryRun:
     def _run_once(self, model: Any) -> None:
         mask = torch.tensor(_MASK)
         arguments = {"attention_mask": mask, "use_cache": False, "return_dict": True}
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            arguments["output_router_logits"] = False  # hooks collect them, and a twin has none
         self.seen.run(partial(model, input_ids=torch.zeros_like(mask), **arguments))
         others = self.seen.reads_mask - {*self._attended} - {x for _, x in backbones_of(model)}
         if self.attends and (others or not self._attended):

@@ -1,0 +1,17 @@
+"""Ordinary uses of a patched model that are easy to get silently wrong."""
+
+import pytest
+import torch
+
+from samebits.core.testing import assert_same_bits
+
+from .tiny_models import padded, patched, rollout_and_training, sequences
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_config_that_asks_for_the_routers_loss(family):
+    model = patched(family, output_router_logits=True)
+    ids, mask = padded(sequences(9, 4))
+    assert model(ids, mask, labels=ids).aux_loss > 0
+    model.config.output_router_logits = False  # transformers' loss can't take a decode step
+    assert_same_bits(*rollout_and_training(model, ids, mask, tokens=2))
