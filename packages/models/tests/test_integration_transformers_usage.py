@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import DynamicCache, StaticCache
 
 from samebits.core.testing import assert_same_bits
 
@@ -15,3 +16,13 @@ def test_a_config_that_asks_for_the_routers_loss(family):
     assert model(ids, mask, labels=ids).aux_loss > 0
     model.config.output_router_logits = False  # transformers' loss can't take a decode step
     assert_same_bits(*rollout_and_training(model, ids, mask, tokens=2))
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@torch.no_grad()
+def test_a_mask_of_only_the_new_tokens_is_refused(is_static):
+    model, (ids, mask) = patched(), padded(sequences(7))
+    cache = StaticCache(model.config, max_cache_len=12) if is_static else DynamicCache()
+    model(ids[:, :6], mask[:, :6], past_key_values=cache)
+    with pytest.raises(ValueError, match="7 in all, got 1 columns"):
+        model(ids[:, 6:], mask[:, 6:], past_key_values=cache)

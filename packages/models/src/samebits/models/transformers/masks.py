@@ -88,6 +88,7 @@ def describe_batch(
     columns = torch.arange(kv_offset + kv_length, device=device)
     real = (columns < q_offset + q_length).expand(batch_size, -1)
     if attention_mask is not None:
+        _check_length(attention_mask, q_offset + q_length)
         real = real & pad(attention_mask, (0, len(columns) - attention_mask.shape[1]))
     queries = real.index_select(1, columns[:q_length] + q_offset)
     keys, dropped = real[:, kv_offset:], real[:, :kv_offset].sum(1)
@@ -109,6 +110,15 @@ def describe_batch(
     ranges = query_start, query_start + query_count, key_start, key_start + key_count
     fields = torch.stack([*ranges, dropped, torch.full_like(dropped, local_size or 0)], 1)
     return torch.cat([fields, *orders], 1).int()[:, None, None]
+
+
+def _check_length(mask: Tensor, tokens: int | Tensor) -> None:
+    """Tokens past a mask's end would count as padding, and attend to nothing."""
+    if (not isinstance(tokens, Tensor) or can_read(tokens)) and mask.shape[1] < tokens:
+        raise ValueError(
+            f"attention_mask must cover the cached tokens and the new ones, {int(tokens)} in all, "
+            f"got {mask.shape[1]} columns"
+        )
 
 
 def _may_have_gaps(real: Tensor) -> bool:
