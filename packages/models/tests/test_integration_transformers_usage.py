@@ -26,3 +26,12 @@ def test_a_mask_of_only_the_new_tokens_is_refused(is_static):
     model(ids[:, :6], mask[:, :6], past_key_values=cache)
     with pytest.raises(ValueError, match="7 in all, got 1 columns"):
         model(ids[:, 6:], mask[:, 6:], past_key_values=cache)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+@torch.no_grad()
+def test_a_mask_that_is_longer_than_a_dynamic_cache(family):
+    model, (ids, mask) = patched(family), padded(sequences(10, 7))
+    cache = model(ids[:, :8], mask[:, :8]).past_key_values
+    step = model(ids[:, 8:9], mask, past_key_values=cache).logits
+    assert_same_bits(step, model(ids, mask).logits[:, 8:9])

@@ -156,6 +156,8 @@ def _read_mask(
         return None, None
     real = mask.to(inputs.device) != 0
     if not getattr(cache, "is_compileable", False):
+        if count and cache is not None:  # a decode loop may pass the mask of its final length
+            real = real[:, : cache.get_seq_length() + length]
         return real[:, -length:], real[:, :-length].sum(1, keepdim=True) if count else None
     # A static cache's mask may be longer than the tokens so far.
     columns, past = torch.arange(real.shape[1], device=real.device), cache.get_seq_length()
