@@ -5,6 +5,7 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 from samebits.core.testing import assert_same_bits
+from samebits.models import patch
 
 from .tiny_models import padded, patched, rollout_and_training, sequences
 
@@ -35,3 +36,13 @@ def test_a_mask_that_is_longer_than_a_dynamic_cache(family):
     cache = model(ids[:, :8], mask[:, :8]).past_key_values
     step = model(ids[:, 8:9], mask, past_key_values=cache).logits
     assert_same_bits(step, model(ids, mask).logits[:, 8:9])
+
+
+def test_a_model_built_from_a_patched_config_does_not_mix_packed_samples():
+    source, (ids,) = patched(), sequences(7)
+    model = type(source)(source.config).bfloat16()
+    packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), "use_cache": False}
+    with pytest.raises(ValueError, match="patch it too"):
+        model(ids[None], **packed)
+    patch(model, on_uncovered="raise")
+    assert_same_bits(model(ids[None], **packed).logits[:, 3:], model(ids[None, 3:]).logits)

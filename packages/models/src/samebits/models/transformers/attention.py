@@ -8,7 +8,9 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from samebits.attention import attention
+from samebits.linattn.integrations.samples import KEYWORD
 from samebits.models.precision import rounded
+from samebits.models.refusal import refuse_if
 from samebits.models.transformers.masks import (
     Layout,
     UnsupportedAttentionError,
@@ -62,10 +64,22 @@ def attend(
         rows = (x.flatten(0, 1) for x in (q, k, v))
         result = attention(*rows, cu_seqlens=offsets.to(q.device), **options).view(q.shape)
     elif layout is None:
+        if q.shape[1] > 1 and KEYWORD not in keywords:
+            _refuse_packing(keywords.get("position_ids"))
         result = attention(q, k, v, **options)
     else:
         result = _attend_padded(q, k, v, layout, options)
     return result if key_size == value_size else result[..., :value_size], None
+
+
+def _refuse_packing(positions: Tensor | None) -> None:
+    """An unpatched model that was built from a patched one's config gets no offsets."""
+    if positions is not None and positions.ndim == 2:
+        refuse_if(
+            (positions.diff() < 0).any(),
+            "position_ids mark packed samples, but this model has only a patched model's config, "
+            "and would let them see each other: patch it too",
+        )
 
 
 def _attend_padded(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Any) -> Tensor:
