@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -105,7 +105,10 @@ def sample_trial(draw: Draw) -> None:
     rows, width = draw.size(64), draw.size(200_000)
     logits = draw.floats(draw.choice(FLOATS), rows, width, std=draw.choice((0.1, 3, 100)))
     logits[:, draw.integers(width, draw.size(width)).clamp(min=1) % width] = -torch.inf
-    inputs = {"seeds": draw.integers(2**62, rows), "positions": draw.integers(2**20, rows)}
+    inputs: dict[str, Any] = {
+        "seeds": draw.integers(2**62, rows),
+        "positions": draw.integers(2**20, rows),
+    }
     options = {
         "temperature": (0.0, 0.7, 1.0, 1.5),
         "top_k": (0, 1, 50, draw.size(width)),
@@ -202,7 +205,7 @@ def norm_trial(draw: Draw) -> None:
     )
     rounding = "eager" if compiles else draw.choice(("once", "eager"))
     options = {"weight": weight, "rounding": rounding}
-    _assert_invariant(draw, function, {"x": x} | batched, shared | options)
+    _assert_invariant(draw, cast(Any, function), {"x": x} | batched, shared | options)
 
 
 def sigma_h3_trial(draw: Draw) -> None:

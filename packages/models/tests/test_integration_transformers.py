@@ -1,5 +1,7 @@
 """Each family: it stays the same model, and loses its drift."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -35,7 +37,8 @@ def assert_keeps_the_model(model):
 
 def assert_loses_its_drift(model):
     batch = padded(sequences(13, 4, 9, device=model.device))
-    assert not torch.equal(*rollout_and_training(model, *batch))
+    # In 16 bits, a model this small may round its drift away.
+    assert not torch.equal(*rollout_and_training(copy.deepcopy(model).float(), *batch))
     assert patch(model).uncovered == {}
     assert_same_bits(*rollout_and_training(model, *batch))
     assert find_drift(model, *batch, decoded_tokens=3).is_exact
@@ -48,9 +51,7 @@ def test_outputs_and_gradients_are_the_unpatched_models(family):
 
 @each_family
 def test_generate_equals_training(family, device):
-    # On a CPU, a model this small may round its drift away in 16 bits.
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    assert_loses_its_drift(tiny(family, device, dtype))
+    assert_loses_its_drift(tiny(family, device))
 
 
 @pytest.mark.gpu

@@ -24,8 +24,8 @@ class RecordingTrainer(GRPOTrainer):
         head = self.model.get_output_embeddings()
         with head.register_forward_hook(lambda *call: steps.append(call[2][:, -1])):
             batch = super()._generate_and_score_completions(inputs)
-        tokens = batch["completion_ids"]
-        logits = torch.stack(steps, 1)[:, : tokens.shape[1]]
+        tokens, logits = batch["completion_ids"], torch.stack(steps, 1)
+        logits = torch.nn.functional.pad(logits, (0, 0, 0, tokens.shape[1] - len(steps)))
         return batch | {"sampled": selected_logprob(logits, tokens, temperature=self.temperature)}
 
     def _compute_loss(self, model, inputs):
