@@ -76,7 +76,7 @@ def test_autocast_still_rounds_the_operands_and_the_result():
 
 @pytest.mark.parametrize("suite", installed_suites(), ids=lambda suite: suite.operator.name)
 def test_the_references_keep_their_bits(suite):
-    case = next(case for case in reversed(suite.cases) if case.differentiable)
+    case = max(reversed(suite.cases), key=lambda case: bool(case.differentiable))
     inputs = case.inputs_on(torch.device("cpu"))
     with in_float64():
         results = case.evaluate(inputs)
