@@ -204,7 +204,7 @@ def test_every_position_of_5000_decodes_as_trained_on_a_cpu(run):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("offset", [-7, 2**31 - 1])
 def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run):
-    """On a CPU with gradients, and on CUDA without. Triton only stays in bounds."""
+    """On a CPU with gradients, and on CUDA without. test_triton.py has Triton's."""
     paged, _ = step(run, [(150, 150), (20, 90), (1, 30), (150, 170), (1, 600)])
     packed = run.sample((322,), cu_seqlens=paged["cu_seqlens"])
 

@@ -125,3 +125,16 @@ def test_lengths_heads_and_masks_compile_nothing_new():
 def test_a_named_backend_refuses_what_it_cannot_run(size, dtype, reason, run):
     with pytest.raises(BackendError, match=reason):
         attention(**run.sample((1, 4), size=size, dtype=dtype))
+
+
+@pytest.mark.parametrize("offset", [-7, 2**31 - 1])
+def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run):
+    cu_seqlens = torch.tensor([0, 5, 9, 11, 20], dtype=torch.int32, device=run.device)
+    packed = run.sample((20,), heads=(1, 1), cu_seqlens=cu_seqlens)
+
+    def others():
+        return [torch.cat([x[:5], x[11:]]) for x in run.both(packed).values()]
+
+    expected = others()
+    packed["cu_seqlens"][2] = offset
+    assert_same_bits(others(), expected)

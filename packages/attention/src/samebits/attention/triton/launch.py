@@ -27,6 +27,7 @@ from samebits.attention.triton.decode import (
     decode_kernel,
     fold_kernel,
 )
+from samebits.attention.triton.offsets import with_ascending_offsets
 from samebits.attention.triton.prefill import CHANNELS_A_LAUNCH, prefill_kernel
 from samebits.attention.triton.rows import pages_argument, strided_argument
 from samebits.attention.triton.sequences import count_blocks, indices_argument, sequences_argument
@@ -60,6 +61,7 @@ def attention(call: Attention, out: Attended) -> None:
         out.result.zero_()
         out.lse.fill_(torch.inf)
         return
+    call = with_ascending_offsets(call)
     pages, most_decoded = None, choose_most_decoded(call)
     if call.block_table is not None:
         pages = pages_argument(call.block_table, *call.k.shape[:2])
@@ -147,6 +149,7 @@ def attention_backward(call: AttentionGrad, out: Grads) -> None:
             if gradient is not None:
                 gradient.zero_()
         return
+    call = with_ascending_offsets(call)
     batches, heads, rows = call.lse.shape
     records = batches * rows // QUERIES_A_RECORD.value + count_sequences(call) + 1
     statistics = call.lse.new_zeros((records, heads, 2, QUERIES_A_RECORD.value))
