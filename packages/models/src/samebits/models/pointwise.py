@@ -126,7 +126,8 @@ class ExactPointwise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, HigherOrderOperator):  # a compiled checkpoint, which leaves the mode
+        if torch.compiler.is_compiling() and isinstance(func, HigherOrderOperator):
+            # Such as a checkpoint, whose body would otherwise be traced outside the mode.
             body = [
                 partial(self.run, x) if at == 0 and callable(x) else x for at, x in enumerate(args)
             ]
