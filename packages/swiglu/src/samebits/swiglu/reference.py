@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.core.layout import row_batches
-from samebits.core.numerics import f32
+from samebits.core.numerics import LOWEST_SIGMOID_ARGUMENT, f32
 from samebits.core.numerics.sigmoid import Sigmoid
 from samebits.swiglu import contract
 from samebits.swiglu.calls import Activate, ActivateGrad, Activation, Grads
@@ -95,7 +95,7 @@ def _computed_gate_factor(options: _Options, gate: Tensor, backward: bool) -> _F
     limit, alpha, rounded = options.limit, options.alpha, options.rounded
     gate_limit, silu_limit = (math.inf, limit) if options.limit_after_silu else (limit, math.inf)
     x = gate.clamp(contract.LOWEST_GATE, gate_limit)
-    sigmoid = Sigmoid(rounded(x * alpha).clamp(min=contract.LOWEST_ARGUMENT))
+    sigmoid = Sigmoid(rounded(x * alpha).clamp(min=LOWEST_SIGMOID_ARGUMENT))
     if options.eager and alpha != 1.0:  # such models call sigmoid, not silu
         value = rounded(x * rounded(sigmoid.times(torch.ones_like(x))))
     else:
