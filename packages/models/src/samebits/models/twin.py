@@ -8,13 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from samebits.core.patching import patched_methods
+from samebits.core.patching.sites import record_name
+from samebits.core.patching.stand_ins import NOT_COPIED
 from samebits.models.parts.part import whole_shape
-
-# Every module's own bookkeeping, and what hooks, compilers and patches add to it.
-_NOT_COPIED = {
-    *vars(nn.Module()),
-    *("forward", "named_modules", "_compiled_call_impl", "_old_forward", "_hf_hook"),
-}
 
 
 def weightless_twin(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Any]:
@@ -42,7 +38,7 @@ def _childless_twin(module: nn.Module, dtype: torch.dtype) -> Any:
     nn.Module.__init__(twin)
     attributes = vars(twin)
     for name, value in vars(module).items():
-        if name in _NOT_COPIED or name.startswith("_samebits_"):
+        if name in NOT_COPIED or name.startswith(record_name("")):
             continue
         if isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, twin)
@@ -54,7 +50,7 @@ def _childless_twin(module: nn.Module, dtype: torch.dtype) -> Any:
     for name, buffer in module._buffers.items():
         twin._buffers[name] = None if buffer is None else _ones(buffer, dtype)
     for name, method in patched_methods(module).items():
-        attributes[name] = attributes[f"_samebits_{name}"] = copied = copy.copy(method)
+        attributes[name] = attributes[record_name(name)] = copied = copy.copy(method)
         copied.owner, copied.inner, copied.wrapper = twin, None, None
     return twin
 

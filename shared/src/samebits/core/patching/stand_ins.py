@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from samebits.core.patching.children import has_user_hooks
 from samebits.core.patching.replacements import Replacement, runs_own_code
 
-# Every module's own bookkeeping, and what hooks and patches add to it.
-_NOT_COPIED = {
+# Every module's own bookkeeping, and what hooks, compilers and patches add to it.
+NOT_COPIED = {
     *vars(nn.Module()),
     *("forward", "named_modules", "_compiled_call_impl", "_old_forward", "_hf_hook"),
 }
@@ -96,7 +96,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     plain = {
         name: value
         for name, value in vars(module).items()
-        if name not in _NOT_COPIED and not isinstance(value, Replacement)
+        if name not in NOT_COPIED and not isinstance(value, Replacement)
     }
     return plain | module._parameters | module._buffers
 
