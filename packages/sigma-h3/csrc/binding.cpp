@@ -10,7 +10,7 @@ SAMEBITS_FIELDS(Batch, samples, size, dense);
 SAMEBITS_FIELDS(Steps, sigmas, count, indices, is_int64, per_sample, index);
 SAMEBITS_FIELDS(Timesteps, values, per_sample, sample_weight, noise_weight);
 SAMEBITS_FIELDS(Rule, form, sample_dtype, steps, timesteps);
-SAMEBITS_FIELDS(Sde, kind, noise_level, steps);
+SAMEBITS_FIELDS(Sde, kind, level, steps);
 SAMEBITS_FIELDS(Output, data, dtype);
 SAMEBITS_FIELDS(Transition, drawn, logprob, mean, std, tile_sums);
 

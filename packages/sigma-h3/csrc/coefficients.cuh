@@ -54,19 +54,29 @@ __device__ __forceinline__ Weights step_weights(Form form, const Rule& rule, int
 }
 
 // The next sample is normal, with mean `sample_coeff * sample + velocity_coeff * velocity`.
+template <bool Cps>
 struct Gaussian {
   float sample_coeff, velocity_coeff, std;
 
   __device__ __forceinline__ Gaussian(const Sde& sde, int64_t sample) {
     const Interval interval(sde.steps, sample);
     const float h = interval.sigma - interval.next, one_minus_sigma = 1.0f - interval.sigma;
-    const float flow_denominator =
-        interval.is_first && interval.sigma >= kNearlyOne ? 1.0f - interval.next : one_minus_sigma;
-    const float denominator = sde.kind == Kind::kFlowGrpo ? flow_denominator : interval.sigma;
-    const float k = sde.noise_level * sde.noise_level / denominator;
-    const float variance = k * interval.sigma * h;
-    sample_coeff = 1.0f - 0.5f * k * h;
-    velocity_coeff = h * (1.0f + 0.5f * k * one_minus_sigma);
+    float variance;
+    if constexpr (Cps) {
+      const float removed = interval.next * sde.level;
+      variance = interval.next * removed * (2.0f - sde.level);
+      sample_coeff = 1.0f - removed;
+      velocity_coeff = h + removed * one_minus_sigma;
+    } else {
+      const float flow_denominator = interval.is_first && interval.sigma >= kNearlyOne
+                                         ? 1.0f - interval.next
+                                         : one_minus_sigma;
+      const float denominator = sde.kind == Kind::kFlowGrpo ? flow_denominator : interval.sigma;
+      const float k = sde.level * sde.level / denominator;
+      variance = k * interval.sigma * h;
+      sample_coeff = 1.0f - 0.5f * k * h;
+      velocity_coeff = h * (1.0f + 0.5f * k * one_minus_sigma);
+    }
     std = sqrtf(variance);
     const bool finite = fabsf(sample_coeff) + fabsf(velocity_coeff) + variance < CUDART_INF_F;
     if (!(h > 0.0f && interval.next >= 0.0f && variance > 0.0f && finite)) {

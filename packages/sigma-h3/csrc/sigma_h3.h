@@ -7,7 +7,7 @@ namespace samebits::sigma_h3 {
 
 // As FORMS and KINDS in contract.py.
 enum class Form : int { kBlend, kVelocity, kStochastic, kScaleNoise };
-enum class Kind : int { kFlowGrpo, kDanceGrpo };
+enum class Kind : int { kFlowGrpo, kDanceGrpo, kCps };
 
 struct Points {
   int count;
@@ -51,7 +51,7 @@ struct Rule {
 
 struct Sde {
   Kind kind;
-  float noise_level;
+  float level;  // `noise_parameter` in contract.py
   Steps steps;
 };
 

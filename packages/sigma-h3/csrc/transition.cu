@@ -13,14 +13,14 @@ constexpr double kHalfLogTwoPi = 0.9189385332046727;
 // Grid: samples x tiles. Each thread stores its values of the mean and, when sampling, of the next
 // sample. The block then sums (next - mean)^2. `given` is the noise, or in a replay the next
 // sample.
-template <bool Dense>
+template <bool Dense, bool Cps>
 __global__ void __launch_bounds__(kThreads)
     transition_kernel(Batch batch, Sde sde, const __grid_constant__ Rows sample,
                       const __grid_constant__ Rows velocity, const __grid_constant__ Rows given,
                       Transition out) {
   const Tile tile(batch);
   const InputFragment<Dense> raw_x(sample, tile), raw_v(velocity, tile), raw_given(given, tile);
-  const Gaussian gaussian(sde, tile.sample);
+  const Gaussian<Cps> gaussian(sde, tile.sample);
   Fragment mean, y;
   raw_x.to_floats(mean), raw_v.to_floats(y);
   each_value(
@@ -51,11 +51,12 @@ __global__ void __launch_bounds__(kThreads)
 
 // Grid: one block a sample. It adds the tiles' sums in float64, and thread 0 stores the log-prob
 // and the standard deviation.
+template <bool Cps>
 __global__ void __launch_bounds__(kThreads) logprob_kernel(Batch batch, Sde sde, Transition out) {
   constexpr int kLanesPerThread = kLanes / kThreads;
   const int64_t tiles = ceil_div(batch.size, kTile);
   const float* sums = out.tile_sums + blockIdx.x * tiles;
-  const Gaussian gaussian(sde, blockIdx.x);
+  const Gaussian<Cps> gaussian(sde, blockIdx.x);
   double lanes[kLanesPerThread] = {};
 #pragma unroll 4
   for (int64_t first = threadIdx.x; first < tiles; first += kLanes) {
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kThreads) logprob_kernel(Batch batch, Sde sde,
 
 // Grid: samples x tiles. Each thread computes g, the mean's whole gradient, for its values, and
 // stores the multiples of it that are the sample's and the velocity's gradients.
-template <bool Dense>
+template <bool Dense, bool Cps>
 __global__ void __launch_bounds__(kThreads)
     transition_backward_kernel(Batch batch, Sde sde, const __grid_constant__ Rows next_sample,
                                const __grid_constant__ Rows mean,
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kThreads)
   const InputFragment<Dense> raw_y(next_sample, tile), raw_mean(mean, tile),
       raw_grad(grad_mean, tile);
   const float grad = grad_logprob ? grad_logprob[tile.sample] : 0.0f;
-  const Gaussian gaussian(sde, tile.sample);
+  const Gaussian<Cps> gaussian(sde, tile.sample);
   const float residual_coeff =
       grad / (static_cast<float>(batch.size) * (gaussian.std * gaussian.std));
   Fragment g, operand;
@@ -100,17 +101,25 @@ __global__ void __launch_bounds__(kThreads)
 
 void transition(const Batch& batch, const Sde& sde, const Rows& sample, const Rows& velocity,
                 const Rows& given, const Transition& out, Stream stream) {
-  launch(batch.dense ? transition_kernel<true> : transition_kernel<false>, grid_of_tiles(batch),
-         stream, batch, sde, sample, velocity, given, out);
-  launch(logprob_kernel, {batch.samples, kThreads}, stream, batch, sde, out);
+  const bool cps = sde.kind == Kind::kCps;
+  const auto dense = cps ? transition_kernel<true, true> : transition_kernel<true, false>;
+  const auto strided = cps ? transition_kernel<false, true> : transition_kernel<false, false>;
+  launch(batch.dense ? dense : strided, grid_of_tiles(batch), stream, batch, sde, sample, velocity,
+         given, out);
+  launch(cps ? logprob_kernel<true> : logprob_kernel<false>, {batch.samples, kThreads}, stream,
+         batch, sde, out);
 }
 
 void transition_backward(const Batch& batch, const Sde& sde, const Rows& next_sample,
                          const Rows& mean, const Rows& grad_mean, const float* grad_logprob,
                          const Output& grad_sample, const Output& grad_velocity, Stream stream) {
-  launch(batch.dense ? transition_backward_kernel<true> : transition_backward_kernel<false>,
-         grid_of_tiles(batch), stream, batch, sde, next_sample, mean, grad_mean, grad_logprob,
-         grad_sample, grad_velocity);
+  const bool cps = sde.kind == Kind::kCps;
+  const auto dense =
+      cps ? transition_backward_kernel<true, true> : transition_backward_kernel<true, false>;
+  const auto strided =
+      cps ? transition_backward_kernel<false, true> : transition_backward_kernel<false, false>;
+  launch(batch.dense ? dense : strided, grid_of_tiles(batch), stream, batch, sde, next_sample, mean,
+         grad_mean, grad_logprob, grad_sample, grad_velocity);
 }
 
 }  // namespace samebits::sigma_h3

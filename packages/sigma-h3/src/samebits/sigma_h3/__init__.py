@@ -7,10 +7,13 @@ from samebits.sigma_h3.schedules import (
     sigma_schedule,
     sigma_schedules,
 )
+from samebits.sigma_h3.trajectory import Trajectory, Transitions
 
 __all__ = [
     "SdeStep",
     "SigmaSchedule",
+    "Trajectory",
+    "Transitions",
     "scale_noise",
     "schedule_from_sigmas",
     "sde_step",

@@ -1,13 +1,21 @@
 """Checks the steps' arguments, and brings them into the form that backends take."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_choice,
+    check_integer,
+    check_number,
+    check_tensor,
+)
 from samebits.sigma_h3.calls import Transition, Update
-from samebits.sigma_h3.contract import MIN_TIMESTEP
+from samebits.sigma_h3.contract import DIRECTIONS, MIN_TIMESTEP
 from samebits.sigma_h3.reference.coefficients import gaussian_of, interval_of
 from samebits.sigma_h3.schedules import SigmaSchedule
 
@@ -64,10 +72,17 @@ def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
     return timestep.float().reshape(shape).expand(sample.shape[: len(shape)]).contiguous()
 
 
-def checked_noise_level(noise_level: Any) -> float:
+def checked_noise_level(noise_level: Any, kind: str) -> float:
     if not isinstance(noise_level, (bool, Tensor)) and noise_level == 0:
         raise ValueError("noise_level is 0, and a step with no noise has no log-prob: use `step`")
-    return check_number("noise_level", noise_level, _MIN_NOISE_LEVEL, _MAX_NOISE_LEVEL)
+    most = 1.0 if kind == "cps" else _MAX_NOISE_LEVEL
+    return check_number("noise_level", noise_level, _MIN_NOISE_LEVEL, most)
+
+
+def toward_data(velocity: Tensor, velocity_toward: Any) -> Tensor:
+    """Negation is exact, so the two conventions give the same bits."""
+    check_choice("velocity_toward", velocity_toward, DIRECTIONS)
+    return velocity if velocity_toward == "data" else -velocity
 
 
 def check_update_values(call: Update) -> None:
@@ -93,12 +108,26 @@ def check_transition_values(call: Transition) -> None:
         cause = "sigma doesn't fall (d >= 0)"
     elif next_sigma < 0:
         cause = "sigma falls below 0"
+    elif call.kind == "cps" and next_sigma == 0:
+        cause = "cps adds no noise on a step to sigma 0"
     elif call.kind == "flow_grpo" and (next_sigma if index == 0 else sigma) >= 1:
         cause = "flow_grpo's noise is unbounded from sigma 1 up"
     else:
         cause = f"at noise_level {call.noise_level} its variance is 0 or infinite in float32"
     raise ValueError(
         f"the step at index {index}, from sigma {sigma} to {next_sigma}, has no log-prob: {cause}"
+    )
+
+
+def check_steps_have_logprobs(
+    sigmas: Sequence[float], steps: Sequence[int], kind: str, noise_level: float
+) -> None:
+    """On the host, so that a rollout on a GPU raises before it starts, and never draws NaN."""
+    table = torch.tensor(sigmas, dtype=torch.float32, device="cpu")
+    position = table, torch.tensor(steps, device="cpu"), 0
+    dtypes = table.dtype, table.dtype
+    check_transition_values(
+        Transition(table, table, None, None, *position, kind, noise_level, *dtypes, True)
     )
 
 

@@ -18,7 +18,7 @@ from samebits.sigma_h3.calls import (
     UpdateGrad,
     UpdateGrads,
 )
-from samebits.sigma_h3.contract import FORMS, KINDS, SCHEDULE_TILE
+from samebits.sigma_h3.contract import FORMS, KINDS, SCHEDULE_TILE, noise_parameter
 
 _C = importlib.import_module("samebits.sigma_h3._C")
 
@@ -152,4 +152,5 @@ def _rule(call: Update | UpdateGrad) -> Fields:
 
 
 def _sde(call: Transition | TransitionGrad) -> Fields:
-    return {"kind": KINDS.index(call.kind), "noise_level": call.noise_level, "steps": _steps(call)}
+    level = noise_parameter(call.kind, call.noise_level)
+    return {"kind": KINDS.index(call.kind), "level": level, "steps": _steps(call)}

@@ -30,6 +30,7 @@ def step(
     *,
     form: str = "blend",
     noise: Tensor | None = None,
+    velocity_toward: str = "data",
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
@@ -39,10 +40,12 @@ def step(
         schedule: on the sample's device.
         index: an integer, or an integer tensor, `[]` or `[B]` for one a sample.
         sample: float32, bfloat16 or float16. The result has its shape and dtype.
-        velocity: points toward the data, `x0 = sample + sigma * velocity`. Any of the three dtypes.
+        velocity: the model's output, in any of the three dtypes.
         form: "blend" or "velocity", two roundings of the Euler step; or "stochastic", which noises
             `x0` to the next sigma.
         noise: standard normal values, for "stochastic" alone.
+        velocity_toward: "data" if `x0 = sample + sigma * velocity`, as in MiniMax-H3. "noise" if
+            `x0 = sample - sigma * velocity`, as in Flux, SD3, Qwen-Image and Wan.
         validate: on a GPU, wait and raise for a bad index in a tensor; else its sample is NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
@@ -56,6 +59,7 @@ def step(
     elif form == "stochastic":
         raise ValueError("form='stochastic' needs noise, standard normal in the sample's shape")
     sigmas, indices, index = checks.checked_position(schedule, index, sample)
+    velocity = checks.toward_data(velocity, velocity_toward)
     dtypes = sample.dtype, velocity.dtype, None if noise is None else noise.dtype
     call = Update(
         sample, velocity, noise, sigmas, indices, None, index, 0.0, form, *dtypes, bool(validate)
@@ -101,6 +105,7 @@ def sde_step(
     noise_level: float,
     noise: Tensor | None = None,
     next_sample: Tensor | None = None,
+    velocity_toward: str = "data",
     validate: bool = False,
     backend: str | None = None,
 ) -> SdeStep:
@@ -112,10 +117,12 @@ def sde_step(
     Args:
         schedule, index, velocity, backend: as for `step`.
         sample: `[B, ...]` in float32, bfloat16 or float16.
-        kind: "flow_grpo" or "dance_grpo".
-        noise_level: above 0.
+        kind: "flow_grpo", "dance_grpo" or "cps", which is coefficient-preserving sampling.
+        noise_level: above 0, and at most 1 for "cps".
         noise: standard normal values, to draw the next sample.
         next_sample: in place of `noise`, to score a sample that was drawn earlier.
+        velocity_toward: "data" for MiniMax-H3, and "noise" for Flux, SD3, Qwen-Image, Wan and most
+            others. The wrong one gives plausible log-probs and no error.
         validate: on a GPU, wait and raise for a bad index in a tensor, or a step that has no
             log-prob; else that sample's results are NaN.
     """
@@ -136,12 +143,12 @@ def sde_step(
         raise ValueError("give noise to sample or next_sample to replay, not both")
     call = Transition(
         sample,
-        velocity,
+        checks.toward_data(velocity, velocity_toward),
         _constant(noise),
         _constant(next_sample),
         *checks.checked_position(schedule, index, sample),
         kind,
-        checks.checked_noise_level(noise_level),
+        checks.checked_noise_level(noise_level, kind),
         sample.dtype,
         velocity.dtype,
         bool(validate),

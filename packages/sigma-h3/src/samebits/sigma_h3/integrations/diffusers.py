@@ -1,13 +1,14 @@
-"""diffusers' `MiniMaxH3Scheduler` on samebits' kernels, with the same config, attributes and bits.
+"""Drop-ins for diffusers' flow-matching schedulers, with their configs, attributes and bits."""
 
-What has no kernel is left to diffusers' own code: explicit sigmas, float64, tensors that broadcast,
-and a blend at a timestep that isn't the schedule's.
-"""
-
+import math
 from typing import Any
 
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers import MiniMaxH3Scheduler as Upstream
+from diffusers.schedulers.scheduling_flow_match_euler_discrete import (
+    FlowMatchEulerDiscreteSchedulerOutput,
+)
 from diffusers.schedulers.scheduling_minimax_h3 import MiniMaxH3SchedulerOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
@@ -15,14 +16,19 @@ from torch import Tensor
 from samebits import sigma_h3
 from samebits.core.arguments import FLOATS
 from samebits.core.patching import Patch, Site, install, known_digest
+from samebits.sigma_h3.integrations._rl_scheduler import RLScheduler
 
-__all__ = ["MiniMaxH3Scheduler", "patch"]
+__all__ = ["FlowMatchRLScheduler", "MiniMaxH3RLScheduler", "MiniMaxH3Scheduler", "patch"]
 
 _DIGESTS = {"set_timesteps": "304b6417d763", "step": "652323ffad5c", "scale_noise": "4e236a138394"}
 
 
 class MiniMaxH3Scheduler(Upstream):  # type: ignore[misc]
-    """Takes the place of diffusers' class of this name."""
+    """diffusers' class of this name, on samebits' kernels.
+
+    What has no kernel is left to diffusers' own code: explicit sigmas, float64, tensors that
+    broadcast, and a blend at a timestep that isn't the schedule's.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Not in `__init__`, whose signature diffusers reads as the config's keys.
@@ -72,15 +78,104 @@ class MiniMaxH3Scheduler(Upstream):  # type: ignore[misc]
         return Upstream.scale_noise(self, sample, timestep, noise)
 
 
+class MiniMaxH3RLScheduler(RLScheduler, MiniMaxH3Scheduler):
+    """`MiniMaxH3Scheduler`, which samples an RL trajectory inside `rollout`."""
+
+    @property
+    def velocity_toward(self) -> str:
+        return "data"
+
+    @classmethod
+    def extract_init_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if "num_train_timesteps" in config_dict:
+            raise ValueError(
+                "config isn't MiniMax-H3's, and other models' velocities point toward the noise: "
+                "use FlowMatchRLScheduler"
+            )
+        return super().extract_init_dict(config_dict, **kwargs)
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: float | Tensor,
+        sample: Tensor,
+        generator: torch.Generator | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        def original() -> Any:
+            return MiniMaxH3Scheduler.step(self, model_output, timestep, sample, generator)[0]
+
+        # H3's pipelines make one sample, and step its `[rows, channels]`.
+        result = self._take_step(
+            model_output, timestep, sample, original, dtype=sample.dtype, has_batch=sample.ndim > 2
+        )
+        return MiniMaxH3SchedulerOutput(prev_sample=result) if return_dict else (result,)
+
+
+class FlowMatchRLScheduler(RLScheduler, FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
+    """`FlowMatchEulerDiscreteScheduler`, which samples an RL trajectory inside `rollout`."""
+
+    @property
+    def velocity_toward(self) -> str:
+        return "data" if self.config.invert_sigmas else "noise"
+
+    @classmethod
+    def extract_init_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if "euler_update_form" in config_dict or "MiniMaxH3" in config_dict.get("_class_name", ""):
+            raise ValueError(
+                "config is MiniMax-H3's, whose velocity points toward the data: use "
+                "MiniMaxH3RLScheduler"
+            )
+        # Wan's checkpoints come with UniPC. diffusers would drop its shift, and sample with 1.
+        if "flow_shift" in config_dict and "shift" not in {**config_dict, **kwargs}:
+            kwargs["shift"] = config_dict["flow_shift"]
+        return super().extract_init_dict(config_dict, **kwargs)
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: float | Tensor,
+        sample: Tensor,
+        s_churn: float = 0.0,
+        s_tmin: float = 0.0,
+        s_tmax: float = math.inf,
+        s_noise: float = 1.0,
+        generator: torch.Generator | None = None,
+        per_token_timesteps: Tensor | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        def original() -> Any:
+            options = s_churn, s_tmin, s_tmax, s_noise, generator, per_token_timesteps
+            step = FlowMatchEulerDiscreteScheduler.step
+            return step(self, model_output, timestep, sample, *options)[0]
+
+        if per_token_timesteps is None:
+            result = self._take_step(
+                model_output, timestep, sample, original, dtype=model_output.dtype
+            )
+        elif self._rollout is None:
+            result = original()
+        else:
+            raise ValueError(
+                "per_token_timesteps must be None in a rollout: a sample has one sigma"
+            )
+        return FlowMatchEulerDiscreteSchedulerOutput(result) if return_dict else (result,)
+
+    def _noise_sigmas(self) -> Tensor:
+        sigmas: Tensor = self.sigmas
+        return 1 - sigmas if self.config.invert_sigmas else sigmas
+
+
 def patch(target: Any) -> Patch:
-    """Gives a `MiniMaxH3Scheduler`, or each one in a pipeline, the methods of the class above."""
+    """Gives a `MiniMaxH3Scheduler`, or each one in a pipeline, the methods of our class."""
     parts = {f"{name}.": part for name, part in getattr(target, "components", {}).items()}
     sites = []
     for prefix, part in (parts or {"": target}).items():
         if not isinstance(part, Upstream):
             continue
+        owner = MiniMaxH3RLScheduler if isinstance(part, RLScheduler) else MiniMaxH3Scheduler
         for method, digest in _DIGESTS.items():
-            ours = getattr(MiniMaxH3Scheduler, method)
+            ours = getattr(owner, method)
             if getattr(type(part), method) is not ours:
                 known_digest(prefix + method, type(part), method, [digest])
             sites.append(Site(prefix + method, part, method, ours, {}))

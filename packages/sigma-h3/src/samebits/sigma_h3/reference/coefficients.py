@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits.core.numerics import f32
 from samebits.core.numerics.reference import divide, sqrt
 from samebits.sigma_h3.calls import Transition, TransitionGrad, Update, UpdateGrad
-from samebits.sigma_h3.contract import MIN_TIMESTEP, NEARLY_ONE
+from samebits.sigma_h3.contract import MIN_TIMESTEP, NEARLY_ONE, noise_parameter
 
 
 class Interval(NamedTuple):
@@ -68,16 +68,20 @@ def weights_of(call: Update | UpdateGrad) -> Weights:
 
 
 def gaussian_of(call: Transition | TransitionGrad) -> Gaussian:
-    """Expanded, the two kinds' means and variances differ only in the denominator of `k`."""
     index, sigma, next_sigma = interval_of(call)
     h, clean = sigma - next_sigma, 1 - sigma
-    denominator = sigma
-    if call.kind == "flow_grpo":
-        denominator = torch.where((index == 0) & (sigma >= NEARLY_ONE), 1 - next_sigma, clean)
-    level = f32(call.noise_level)
-    k = divide(f32(level * level), denominator)
-    variance = k * sigma * h
-    sample_weight, velocity_weight = 1 - 0.5 * k * h, h * (1 + 0.5 * k * clean)
+    level = f32(noise_parameter(call.kind, call.noise_level))
+    if call.kind == "cps":
+        removed = next_sigma * level  # how much of the predicted noise gives way to fresh noise
+        variance = next_sigma * removed * f32(2 - level)
+        sample_weight, velocity_weight = 1 - removed, h + removed * clean
+    else:  # expanded, the other two differ only in the denominator of k
+        denominator = sigma
+        if call.kind == "flow_grpo":
+            denominator = torch.where((index == 0) & (sigma >= NEARLY_ONE), 1 - next_sigma, clean)
+        k = divide(f32(level * level), denominator)
+        variance = k * sigma * h
+        sample_weight, velocity_weight = 1 - 0.5 * k * h, h * (1 + 0.5 * k * clean)
     finite = sample_weight.abs() + velocity_weight.abs() + variance < math.inf
     valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
     return Gaussian(

@@ -64,16 +64,26 @@ def noising_weights(
 
 
 @triton.jit
-def gaussian(interval: tl.tuple, noise_level: tl.tensor, is_flow: tl.tensor) -> tl.tuple:
-    """(A, B, std): the next sample is normal, with mean `A * sample + B * velocity`."""
+def gaussian(
+    interval: tl.tuple, level: tl.tensor, is_flow: tl.tensor, IS_CPS: tl.constexpr
+) -> tl.tuple:
+    """(A, B, std): the next sample is normal, with mean `A * sample + B * velocity`.
+
+    `level` is the contract's `noise_parameter`.
+    """
     is_first, sigma, next_sigma = interval
     h, one_minus_sigma = sigma - next_sigma, 1.0 - sigma
-    flow_denominator = tl.where(
-        is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, one_minus_sigma
-    )
-    k = divide(noise_level * noise_level, tl.where(is_flow != 0, flow_denominator, sigma))
-    variance = k * sigma * h
-    sample_coeff, velocity_coeff = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * one_minus_sigma)
+    if IS_CPS:
+        removed = next_sigma * level
+        variance = next_sigma * removed * (2.0 - level)
+        sample_coeff, velocity_coeff = 1.0 - removed, h + removed * one_minus_sigma
+    else:
+        flow_denominator = tl.where(
+            is_first & (sigma >= _NEARLY_ONE), 1.0 - next_sigma, one_minus_sigma
+        )
+        k = divide(level * level, tl.where(is_flow != 0, flow_denominator, sigma))
+        variance = k * sigma * h
+        sample_coeff, velocity_coeff = 1.0 - 0.5 * k * h, h * (1.0 + 0.5 * k * one_minus_sigma)
     finite = tl.abs(sample_coeff) + tl.abs(velocity_coeff) + variance < INF
     valid = (h > 0) & (next_sigma >= 0) & (variance > 0) & finite
     std = tl.where(valid, sqrt(variance), nan())

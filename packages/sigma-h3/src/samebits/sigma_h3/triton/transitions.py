@@ -42,8 +42,11 @@ def transition_backward(call: TransitionGrad, out: TransitionGrads) -> None:
 
 
 def _sde_arguments(call: Transition | TransitionGrad) -> dict[str, Any]:
-    is_flow = int(call.kind == "flow_grpo")
-    return interval_arguments(call) | {"noise_level": call.noise_level, "is_flow": is_flow}
+    return interval_arguments(call) | {
+        "level": contract.noise_parameter(call.kind, call.noise_level),
+        "is_flow": int(call.kind == "flow_grpo"),
+        "IS_CPS": call.kind == "cps",
+    }
 
 
 @Kernel
@@ -61,8 +64,9 @@ def _transition(
     indices: tl.tensor,
     index: tl.int64,
     stride: tl.int32,
-    noise_level: tl.float32,
+    level: tl.float32,
     is_flow: tl.int32,
+    IS_CPS: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -75,7 +79,7 @@ def _transition(
     x, v = load(sample, tile, DENSE, ALIGNED), load(velocity, tile, DENSE, ALIGNED)
     y = load(given, tile, DENSE, ALIGNED)
     interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
-    sample_coeff, velocity_coeff, std = gaussian(interval, noise_level, is_flow)
+    sample_coeff, velocity_coeff, std = gaussian(interval, level, is_flow, IS_CPS)
     mean = sample_coeff * x + velocity_coeff * v
     store(means, tile, mean, ALIGNED)
     if drawn is not None:
@@ -96,13 +100,14 @@ def _logprob(
     indices: tl.tensor,
     index: tl.int64,
     stride: tl.int32,
-    noise_level: tl.float32,
+    level: tl.float32,
     is_flow: tl.int32,
+    IS_CPS: tl.constexpr,
 ) -> None:
     """Grid: one program a sample. It adds the tiles' sums, and stores the log-prob and std."""
     sample, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(size, TILE)
     interval = load_interval(sigmas, steps, indices, index, sample * stride)
-    _, _, std = gaussian(interval, noise_level, is_flow)
+    _, _, std = gaussian(interval, level, is_flow, IS_CPS)
     lanes = tl.zeros((_LANES,), tl.float64)
     for step in range(tl.cdiv(tiles, _LANES)):
         tile = step * _LANES + tl.arange(0, _LANES)
@@ -130,8 +135,9 @@ def _transition_backward(
     indices: tl.tensor,
     index: tl.int64,
     stride: tl.int32,
-    noise_level: tl.float32,
+    level: tl.float32,
     is_flow: tl.int32,
+    IS_CPS: tl.constexpr,
     DENSE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -145,7 +151,7 @@ def _transition_backward(
     if grad_logprob is not None:
         residual = load(next_sample, tile, DENSE, ALIGNED) - load(mean, tile, DENSE, ALIGNED)
     interval = load_interval(sigmas, steps, indices, index, tile.sample * stride)
-    sample_coeff, velocity_coeff, std = gaussian(interval, noise_level, is_flow)
+    sample_coeff, velocity_coeff, std = gaussian(interval, level, is_flow, IS_CPS)
     if grad_logprob is not None:
         grad = tl.load(grad_logprob + tile.sample)
         residual_coeff = divide(grad, size.to(tl.float32) * (std * std))
