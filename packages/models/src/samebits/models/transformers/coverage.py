@@ -22,12 +22,13 @@ from samebits.core.patching import (
 from samebits.linattn.integrations.transformers import is_patched_layer
 from samebits.linattn.integrations.transformers import patch as patch_delta_rules
 from samebits.models.handle import ModelPatch, OnUncovered, report
+from samebits.models.leaves import has_foreign_forward, is_quantised
 from samebits.models.pointwise import PointwiseWrapper
 from samebits.models.trainers import imported_trainers, patch_trainer
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
 from samebits.models.transformers.delta_rule import delta_rule_sites
 from samebits.models.transformers.dry_run import DryRun
-from samebits.models.transformers.leaves import has_foreign_forward, is_quantised, leaf_sites
+from samebits.models.transformers.leaves import leaf_sites
 from samebits.models.watch import Watch
 from samebits.swiglu.integrations.transformers import patch as patch_mlps
 

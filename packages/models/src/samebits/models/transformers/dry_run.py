@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 
 from samebits.core.patching import Site, install, isolated
 from samebits.models.inspection import Inspection
+from samebits.models.leaves import is_quantised
 from samebits.models.pointwise import ARITHMETIC
 from samebits.models.transformers.attention import INSPECTED
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
-from samebits.models.transformers.leaves import is_quantised
 from samebits.models.transformers.masks import UnsupportedAttentionError, is_layout
 from samebits.models.twin import weightless_twin
 

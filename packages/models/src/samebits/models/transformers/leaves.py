@@ -11,11 +11,10 @@ from samebits.core.patching import (
     Site,
     enclosing_kernel_sites,
     modules_of,
-    patched_methods,
-    runs_own_code,
     stand_in_key,
     unwrapped,
 )
+from samebits.models.leaves import has_foreign_forward, is_quantised
 from samebits.models.parts.experts import experts_part, router_part
 from samebits.models.parts.linear import embedding_part, linear_part
 from samebits.models.parts.norm import norm_part
@@ -50,21 +49,6 @@ def leaf_sites(model: nn.Module, dtype: torch.dtype | None) -> list[Site]:
         if (part := parts[module]) is not None
     ]
     return sites + enclosing_kernel_sites(model, sites)
-
-
-def is_quantised(module: nn.Module) -> bool:
-    return any(
-        x.element_size() < 2
-        or not x.is_floating_point()
-        or hasattr(x, "quant_state")  # bitsandbytes may store its bytes as floats
-        or not (type(x.data) is torch.Tensor or hasattr(x, "device_mesh"))
-        for x in module.parameters(recurse=False)
-    )
-
-
-def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether other code has taken its place, and doesn't pass calls on to a patch."""
-    return not runs_own_code(module, "forward") and "forward" not in patched_methods(module)
 
 
 def _is_replaceable(module: nn.Module) -> bool:
