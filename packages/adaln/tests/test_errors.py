@@ -6,6 +6,7 @@ import torch
 from samebits.adaln import adaln, gated_residual, gated_residual_modulate, modulate
 
 X, TABLE, INDEX = torch.ones(2, 3, 4), torch.ones(2, 4), torch.zeros(2, 3, dtype=torch.int64)
+WAN = torch.ones(2, 3, 6, 4)
 VALID = {
     adaln: {"x": X, "modulation": torch.ones(4, 12), "index": INDEX},
     modulate: {"x": X, "scale": TABLE, "shift": TABLE},
@@ -41,7 +42,20 @@ VALID = {
         (modulate, {"scale": torch.ones(3, 4)}, ValueError, r"scale must be \[B, H\]"),
         (modulate, {"scale": X[:1]}, ValueError, r"scale must be \[B, H\]"),
         (modulate, {"shift": X}, ValueError, "shift must have the same rows as scale"),
-        (modulate, {"scale": X, "index": INDEX}, ValueError, r"scale must be \[R, H\]"),
+        (modulate, {"scale": X[:1], "index": INDEX}, ValueError, r"scale must be \[R, H\]"),
+        (modulate, {"scale": X[:, :2]}, ValueError, r"where T divides S .* got \[2, 2, 4\]"),
+        (modulate, {"scale": X[:, :0]}, ValueError, "where T divides S"),
+        (modulate, {"scale": WAN}, ValueError, r"scale must be .* got \[2, 3, 6, 4\]"),
+        (modulate, {"scale": X, "index": INDEX}, ValueError, "shift must have the same rows"),
+        (gated_residual, {"gate": X, "index": INDEX + 3}, ValueError, r"in \[0, 3\), got 3"),
+        (adaln, {"modulation": WAN}, ValueError, "2 sublayers: choose one with sublayer="),
+        (adaln, {"modulation": torch.ones(4, 24)}, ValueError, "2 sublayers"),
+        (adaln, {"modulation": WAN, "sublayer": 2}, ValueError, "sublayer must be between 0 and 1"),
+        (adaln, {"sublayer": 1}, ValueError, "sublayer must be between 0 and 0"),
+        (adaln, {"modulation": WAN[:, :, :4]}, ValueError, "K is 3 for each sublayer"),
+        (adaln, {"modulation": WAN[..., :2]}, ValueError, "modulation must be .* H = 4"),
+        (adaln, {"modulation": torch.ones(4, 13)}, ValueError, "modulation must be .* H = 4"),
+        (adaln, {"modulation": WAN[:, :2, :3], "index": None}, ValueError, "modulation's scale"),
         (modulate, {"scale": TABLE[:0], "index": INDEX}, ValueError, "R from 1 to"),
         (modulate, {"shift": TABLE[:1], "index": INDEX}, ValueError, "shift must have the same"),
         (gated_residual, {"branch": X[:1]}, ValueError, "branch must have the residual's shape"),

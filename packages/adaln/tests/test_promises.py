@@ -8,6 +8,14 @@ TestPromises = promise_tests(
     "indexed bf16",
     "per token mixed",
     "fused bf16",
-    fast=["shared bf16", "per token mixed", "residual fp16", "fused bf16"],
+    "six tables a frame",
+    fast=[
+        "shared bf16",
+        "per token mixed",
+        "residual fp16",
+        "fused bf16",
+        "fused frames fp32",
+        "own indexed rows bf16",
+    ],
     floats={"fused bf16": {"eps": 0.01}},
 )

@@ -25,7 +25,9 @@ class Modulate(NamedTuple):
     gate: Tensor | None
     weight: Tensor | None
     indices: Tensor | None  # contiguous; int32, int64 or bool
-    rows_by: str  # a table has rows for each "sample" or "token", or is "shared" by the samples
+    # A table has rows for each "sample" or "token", or is "shared" by the samples. Where each
+    # sample has several, they come bank by bank.
+    rows_by: str
     norm: str | None
     eps: float
     rounding: str

@@ -54,6 +54,11 @@ def _general(
     return arguments
 
 
+def _wan(shape: Shape, frames: int, seed: int) -> Inputs:
+    modulation = normal((shape[0], frames, 6, shape[2]), seed + 1)
+    return {"x": normal(shape, seed, dtype=_BF16), "modulation": modulation, "sublayer": 1}
+
+
 def _special() -> Inputs:
     """Rows that are constant, far from 0, subnormal, -0, overflowing and not finite."""
     inputs = _qwen((7, 1, 64), _FP32, 90, indexed=False)
@@ -72,7 +77,7 @@ def _case(
     shared = {"weight"}
     if "index" in tensors and function is adaln:
         run, exact = partial(_bank_major, run), partial(_bank_major, exact)
-    elif "index" in tensors:
+    elif "index" in tensors and tensors["scale"].ndim == 2:
         shared |= {"gate", "scale", "shift"}
     differentiable = tuple(key for key in tensors if key != "index")
     batched = tuple(key for key in tensors if key not in shared and len(tensors[key]) > 1)
@@ -128,6 +133,19 @@ CASES = [
         "fused layer bf16",
         gated_residual_modulate,
         partial(_general, (2, 2, 520), (2,), 80, **_all(_BF16, _FUSED)),
+        bound(_BF16, 4),
+    ),
+    _case("six tables a frame", adaln, partial(_wan, (2, 6, 16), 3, 100), bound(_BF16)),
+    _case(
+        "fused frames fp32",
+        gated_residual_modulate,
+        partial(_general, (2, 6, 8), (2, 2), 110, **_all(_FP32, _FUSED)),
+        bound(_FP32, 4),
+    ),
+    _case(
+        "own indexed rows bf16",
+        gated_residual_modulate,
+        partial(_general, (2, 4, 72), (2, 3), 120, 3, **_all(_BF16, _FUSED), norm="rms"),
         bound(_BF16, 4),
     ),
     _case("special rows", adaln, _special, None),

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from samebits.adaln.calls import Modulate
-from samebits.adaln.contract import MAX_ROWS
 from samebits.adaln.layout import layout_of, tables_of
 from samebits.core.arguments import FLOATS, INTEGERS, check_choice, check_number, check_tensor
 
@@ -29,8 +28,7 @@ def check_branch(branch: Any, residual: Tensor) -> None:
         )
 
 
-def check_modulation(modulation: Any, x: Tensor, index: Tensor | None) -> None:
-    check_tensor("modulation", modulation, FLOATS, x.device)
+def check_modulation(modulation: Tensor, x: Tensor, index: Tensor | None) -> None:
     batch, _, width = x.shape
     expected = (batch if index is None else 2 * batch, 3 * width)
     if modulation.shape != expected:
@@ -81,19 +79,6 @@ def checked_index(index: Any, x: Tensor) -> Tensor | None:
     return (index if usable else index.int()).contiguous()
 
 
-def checked_rows_by(x: Tensor, index: Tensor | None, tables: dict[str, Any]) -> str:
-    """How tokens choose among the tables' rows, which must be the same for all of them."""
-    (first, table), *others = tables.items()
-    rows_by = _rows_by(first, table, x, index)
-    for name, other in others:
-        if _rows_by(name, other, x, index) != rows_by or other.shape[0] != table.shape[0]:
-            raise ValueError(
-                f"{name} must have the same rows as {first} {list(table.shape)}, "
-                f"got {list(other.shape)}"
-            )
-    return rows_by
-
-
 def check_values(call: Modulate) -> None:
     """Reads the index, so on a GPU it waits, and runs only on request."""
     if call.indices is None or not (call.validate or call.x.is_cpu) or call.x.numel() == 0:
@@ -102,28 +87,3 @@ def check_values(call: Modulate) -> None:
     bad = index[(index < 0) | (index >= banks)]
     if bad.numel():
         raise ValueError(f"index must be in [0, {banks}), got {bad[0].item()}")
-
-
-def _rows_by(name: str, table: Any, x: Tensor, index: Tensor | None) -> str:
-    check_tensor(name, table, FLOATS, x.device)
-    batch, length, width = x.shape
-    shape = table.shape
-    if index is not None:
-        if len(shape) != 2 or not 0 < shape[0] <= MAX_ROWS or shape[1] != width:
-            raise ValueError(
-                f"{name} must be [R, H] beside an index, with R from 1 to {MAX_ROWS} and "
-                f"H = {width}; got {list(shape)}"
-            )
-        return "shared"
-    if len(shape) in (2, 3) and shape[-1] == width:
-        if len(shape) == 2 or shape[1] == 1:
-            if shape[0] == batch:
-                return "sample"
-            if shape[0] == 1:
-                return "shared"
-        elif shape[0] == batch and shape[1] == length:
-            return "token"
-    raise ValueError(
-        f"{name} must be [B, H], [B, 1, H], [1, H], [1, 1, H] or [B, S, H] without an index, "
-        f"where [B, S, H] is {list(x.shape)}; got {list(shape)}"
-    )

@@ -13,6 +13,7 @@ from samebits.adaln.calls import (
     allocate_modulated,
 )
 from samebits.adaln.contract import ADALN
+from samebits.adaln.tables import arranged, sublayer_of
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 
@@ -27,19 +28,24 @@ def adaln(
     modulation: Tensor,
     index: Tensor | None = None,
     *,
+    sublayer: int | None = None,
     eps: float = 1e-6,
     rounding: Rounding = "once",
     grad_order: GradOrder = "tiled",
     validate: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(x) * (1 + scale) + shift` and a copy of the gate, in Qwen-Image's form.
+    """`layer_norm(x) * (1 + scale) + shift` and the gate, from one table that holds all three.
 
     Args:
         x: `[B, S, H]` in float32, bfloat16 or float16.
-        modulation: shift, scale and gate side by side: `[B, 3H]`, or `[2B, 3H]` with an index.
-        index: 0 or 1 for each token, `[B, S]`, `[1, S]` or `[S]`. Sample b reads row
+        modulation: shift, scale and gate, in that order. Qwen-Image's is `[B, 3H]`, or `[2B, 3H]`
+            with an index, and its gate is copied. Others are `[B, 3, H]`, `[B, T, 3H]` or
+            `[B, T, 3, H]`, whose rows are chosen as in `modulate`, and whose gate is a
+            `[B, T, H]` view.
+        index: `[B, S]`, `[1, S]` or `[S]`. With `[2B, 3H]` it is 0 or 1, sample b reads row
             `index * B + b`, and the gate comes back `[B, S, H]` in place of `[B, 1, H]`.
+        sublayer: which three to read where there are more, as in Wan's `[B, T, 6, H]`.
         eps: added to the variance.
         rounding: "once", or "eager" to round to x's type wherever eager PyTorch would.
         grad_order: how the tokens' terms of the modulation's gradient are added. "sequential" takes
@@ -49,10 +55,17 @@ def adaln(
     """
     checks.check_tokens("x", x)
     index = checks.checked_index(index, x)
-    checks.check_modulation(modulation, x, index)
+    modulation = sublayer_of(modulation, x, sublayer)
     checks.check_orders(rounding, grad_order)
-    options = ("sample", "layer", checks.checked_eps(eps), rounding, grad_order, bool(validate))
-    out = _adaln(Modulate(x, None, modulation, None, None, None, None, index, *options), backend)
+    options = ("layer", checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    if modulation.ndim == 4:
+        shift, scale, gate = modulation.unbind(2)
+        rows = arranged(x, index, {"scale": scale, "shift": shift}, within="modulation's ")
+        call = Modulate(rows.cut(x), None, None, *rows.tables, None, index, rows.by, *options)
+        return rows.joined(_modulate(call, backend).y, x), gate
+    checks.check_modulation(modulation, x, index)
+    call = Modulate(x, None, modulation, None, None, None, None, index, "sample", *options)
+    out = _adaln(call, backend)
     return _present(out.y), _present(out.gate_copy)
 
 
@@ -75,8 +88,9 @@ def modulate(
 
     Args:
         x: `[B, S, H]`. It and each other tensor may be float32, bfloat16 or float16.
-        scale, shift: one row for each sample (`[B, H]` or `[B, 1, H]`), for each token
-            (`[B, S, H]`) or for all (`[1, H]` or `[1, 1, H]`); or `[R, H]` with an index.
+        scale, shift: one row for each sample (`[B, H]`), for all (`[1, H]` or `[1, 1, H]`), or
+            for each of T equal runs of a sample's tokens (`[B, T, H]`), such as its frames or its
+            tokens. With an index, `[R, H]`, or `[B, R, H]` where each sample has its own.
         index: each token's row, `[B, S]`, `[1, S]` or `[S]`.
         norm: "layer" or "rms".
         weight: the norm's, `[H]`.
@@ -84,12 +98,12 @@ def modulate(
     checks.check_tokens("x", x)
     index = checks.checked_index(index, x)
     tables = {"scale": scale} if shift is None else {"scale": scale, "shift": shift}
-    rows_by = checks.checked_rows_by(x, index, tables)
+    rows = arranged(x, index, tables)
     checks.check_norm(norm, weight, x)
     checks.check_orders(rounding, grad_order)
-    options = (rows_by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
-    call = Modulate(x, None, None, shift, scale, None, weight, index, *options)
-    return _present(_modulate(call, backend).y)
+    options = (rows.by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = Modulate(rows.cut(x), None, None, *rows.tables, weight, index, *options)
+    return rows.joined(_modulate(call, backend).y, x)
 
 
 @fast_path
@@ -111,11 +125,11 @@ def gated_residual(
     checks.check_tokens("residual", residual)
     checks.check_branch(branch, residual)
     index = checks.checked_index(index, residual)
-    rows_by = checks.checked_rows_by(residual, index, {"gate": gate})
+    rows = arranged(residual, index, {"gate": gate})
     checks.check_orders(rounding, grad_order)
-    options = (rows_by, None, 0.0, rounding, grad_order, bool(validate))
-    call = Modulate(residual, branch, None, None, None, gate, None, index, *options)
-    return _present(_gated_residual(call, backend).updated)
+    options = (rows.by, None, 0.0, rounding, grad_order, bool(validate))
+    call = Modulate(rows.cut(residual), rows.cut(branch), None, *rows.tables, None, index, *options)
+    return rows.joined(_gated_residual(call, backend).updated, residual)
 
 
 @fast_path
@@ -143,13 +157,15 @@ def gated_residual_modulate(
     checks.check_branch(branch, residual)
     index = checks.checked_index(index, residual)
     tables = {"gate": gate, "scale": scale} | ({} if shift is None else {"shift": shift})
-    rows_by = checks.checked_rows_by(residual, index, tables)
+    rows = arranged(residual, index, tables)
     checks.check_norm(norm, weight, residual)
     checks.check_orders(rounding, grad_order)
-    options = (rows_by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
-    call = Modulate(residual, branch, None, shift, scale, gate, weight, index, *options)
+    options = (rows.by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = Modulate(
+        rows.cut(residual), rows.cut(branch), None, *rows.tables, weight, index, *options
+    )
     out = _gated_residual_modulate(call, backend)
-    return _present(out.updated), _present(out.y)
+    return rows.joined(out.updated, residual), rows.joined(out.y, residual)
 
 
 def _present(output: Tensor | None) -> Tensor:

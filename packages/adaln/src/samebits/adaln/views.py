@@ -31,6 +31,11 @@ def table_views(tables: Tables, rows_by: str, layout: Layout) -> list[View | Non
             views += token_views(table)
             continue
         table = _with_unit_stride(table)
+        if table.ndim == 3 and layout.banks > 1:  # [R, B, H]
+            views.append(
+                View(table, table.stride(1) if layout.groups > 1 else 0, 0, table.stride(0))
+            )
+            continue
         stride = table.stride(0) if table.numel() > layout.width else 0
         views.append(View(table, stride if rows_by == "sample" else 0, 0, stride * layout.groups))
     return views
