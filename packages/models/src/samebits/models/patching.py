@@ -1,5 +1,7 @@
 """The one call."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -8,21 +10,55 @@ from samebits.models.handle import ModelPatch, OnUncovered
 
 
 def patch(
-    model: nn.Module, *, dtype: torch.dtype | None = None, on_uncovered: OnUncovered = "warn"
+    model: Any, *, dtype: torch.dtype | None = None, on_uncovered: OnUncovered = "warn"
 ) -> ModelPatch:
-    """Makes a token's logits depend only on the weights and on its own sequence up to it.
+    """Makes a model's results the same in rollout and in training, bit for bit.
 
-    `generate` and the training pass then agree bit for bit. The logits become float32. If TRL or
-    verl is imported, now or later, its log-prob functions are replaced too.
+    In a transformers model, a token's logits then depend only on the weights and on its own
+    sequence up to it, and are float32. If TRL or verl is imported, now or later, its log-prob
+    functions are replaced too.
+
+    In a diffusers transformer, a sample's velocity depends only on the weights and on its own
+    inputs. A pipeline's text encoders and VAE stay as they are.
 
     Args:
-        model: a transformers model, or a wrapper around one.
+        model: a transformers model, a diffusers transformer, a wrapper around either, or a
+            diffusers pipeline.
         dtype: the type to compute in, `torch.bfloat16` or `torch.float16`, whatever the weights'
             is. None takes autocast's, and without autocast the weights' own.
         on_uncovered: what to do if a part may still drift. "raise" leaves the model as it was.
     """
-    from samebits.models.transformers.coverage import cover  # transformers is an extra
-
     check_choice("dtype", dtype, (None, torch.bfloat16, torch.float16))
     check_choice("on_uncovered", on_uncovered, ("warn", "raise", "ignore"))
+    # Each framework is an extra, and may be the only one that is installed.
+    if _is_from_diffusers(model):
+        from samebits.models.diffusers.coverage import cover as cover_diffusers
+
+        return cover_diffusers(model, dtype=dtype, on_uncovered=on_uncovered)
+    from samebits.models.transformers.coverage import cover
+
     return cover(model, dtype=dtype, on_uncovered=on_uncovered)
+
+
+def _is_from_diffusers(model: Any) -> bool:
+    """Whether it is one of diffusers' pipelines or models, or a wrapper around such a model."""
+    if not isinstance(model, nn.Module):
+        is_pipeline = _has_base(model, "diffusers", "DiffusionPipeline", "ModularPipeline")
+        if not is_pipeline:
+            raise TypeError(
+                "model must be a torch.nn.Module or a diffusers pipeline, got "
+                f"{type(model).__name__}"
+            )
+        return True
+    for module in model.modules():  # the outermost model decides
+        if _has_base(module, "transformers", "PreTrainedModel"):
+            return False
+        if _has_base(module, "diffusers", "ModelMixin"):
+            return True
+    return False
+
+
+def _has_base(value: object, package: str, *names: str) -> bool:
+    """As `isinstance`, with no import."""
+    bases = type(value).__mro__
+    return any(x.__name__ in names and x.__module__.startswith(f"{package}.") for x in bases)

@@ -1,5 +1,7 @@
 """The type that a patched model computes in."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,12 @@ def compute_dtype(parameter: Tensor, chosen: torch.dtype | None) -> torch.dtype:
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return parameter.dtype
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+    """Under the caller's autocast or without it, adapters and the like then compute alike."""
+    is_narrow = dtype in (torch.bfloat16, torch.float16) and device.type != "meta"
+    return torch.autocast(device.type, dtype) if is_narrow else nullcontext()
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

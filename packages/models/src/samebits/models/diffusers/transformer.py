@@ -1,0 +1,79 @@
+"""Wraps a transformer's forward, which sees the whole call."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits.core.patching import PatchError
+from samebits.models.diffusers.processors import NOT_RIGHT_PADDED, has_inner_padding
+from samebits.models.pointwise import PointwiseWrapper
+from samebits.models.precision import compute_dtype, computing_in, rounded
+from samebits.models.refusal import refuse_if
+from samebits.models.watch import Watch
+
+# A norm or a cast reads these before any projection has rounded them.
+_ROUNDED = ("encoder_hidden_states", "encoder_hidden_states_image")
+# diffusers' hooks that only move or cast weights. The others cache, skip or shard.
+_HARMLESS_HOOKS = (
+    "group_offloading",
+    "layer_execution_tracker",
+    "lazy_prefetch_group_offloading",
+    "layerwise_casting",
+    "peft_autocast_disable",
+)
+
+
+class TransformerWrapper(PointwiseWrapper):
+    """Gives the layers one compute type, and refuses what they can't compute exactly."""
+
+    def __init__(
+        self,
+        transformer: nn.Module,
+        *,
+        dtype: torch.dtype | None,
+        has_functions: bool,
+        watch: Watch | None,
+    ) -> None:
+        super().__init__(has_functions=has_functions)
+        self.dtype, self.watch = dtype, watch
+        self.names = tuple(inspect.signature(type(transformer).forward).parameters)[1:]
+
+    def detach(self) -> None:
+        if self.watch is not None:
+            self.watch.undo()
+
+    def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        check_setup(owner)
+        if self.watch is not None:
+            self.watch.catch_up()
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        latents, mask = given.get("hidden_states"), given.get("encoder_hidden_states_mask")
+        if not isinstance(latents, Tensor):
+            return run(*args, **kwargs)  # it raises
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            refuse_if(has_inner_padding(mask), NOT_RIGHT_PADDED)
+        dtype = compute_dtype(latents.new_empty(0, dtype=owner.dtype), self.dtype)
+        changes = {x: rounded(given[x], dtype) for x in _ROUNDED if given.get(x) is not None}
+        args = tuple(changes.pop(name, x) for name, x in zip(self.names, args, strict=False))
+        with computing_in(dtype, latents.device):
+            return super().__call__(run, owner, *args, **kwargs | changes)
+
+
+def check_setup(transformer: Any) -> None:
+    """Raises if a sample's result would depend on other calls or on other ranks."""
+    if transformer._parallel_config is not None:
+        raise PatchError(
+            "context or tensor parallelism is enabled, and a patched model can't compute either"
+        )
+    for module in transformer.modules():
+        registry = module.__dict__.get("_diffusers_hook")
+        for name in () if registry is None else registry.hooks:
+            if name not in _HARMLESS_HOOKS:
+                raise PatchError(
+                    f"a {type(module).__name__} has diffusers' hook {name!r}. A patched model "
+                    "takes no hook that caches or skips a layer, since training couldn't repeat "
+                    "its result: remove it, as `disable_cache()` does a cache"
+                )
