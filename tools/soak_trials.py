@@ -176,9 +176,13 @@ def adaln_trial(draw: Draw) -> None:
     width = draw.choice((100, 3072)) if draw.backend == "triton" else draw.size(8000)
     dtype = torch.bfloat16 if draw.backend == "triton" else draw.choice(FLOATS)
     x, branch = draw.floats(dtype, 2, count, length, width)
-    gate, scale, shift = draw.floats(dtype, 3, count, width)
     if draw.random() < 0.5:
+        indexed = draw.random() < 0.3
+        frames = [size for size in range(1, length + 1) if length % size == 0]
+        rows = draw.randint(1, 5) if indexed else draw.choice((1, draw.choice(frames)))
+        gate, scale, shift = draw.floats(dtype, count, rows, 3, width).unbind(2)
         inputs = {"residual": x, "branch": branch, "gate": gate, "scale": scale, "shift": shift}
+        inputs |= {"index": draw.integers(rows, count, length)} if indexed else {}
         _assert_invariant(draw, adaln.gated_residual_modulate, inputs)
     else:
         banks = draw.randint(1, 5)
@@ -215,11 +219,14 @@ def sigma_h3_trial(draw: Draw) -> None:
     count = draw.randint(1, 5)
     x, velocity, noise = draw.floats(draw.choice(FLOATS), 3, count, draw.size(40), draw.size(500))
     batched = {"sample": x, "velocity": velocity}
-    batched["index"] = draw.integers(schedule.num_model_evals, count)
+    kind, toward = draw.choice(("flow_grpo", "dance_grpo", "cps")), draw.choice(("data", "noise"))
+    last_has_no_noise = kind == "cps"
+    batched["index"] = draw.integers(schedule.num_model_evals - last_has_no_noise, count)
     if draw.random() < 0.5:
-        _assert_invariant(draw, partial(sigma_h3.step, schedule), batched)
+        _assert_invariant(draw, partial(sigma_h3.step, schedule, velocity_toward=toward), batched)
         return
-    sde_step = partial(sigma_h3.sde_step, schedule, kind="flow_grpo", noise_level=0.7)
+    options: Inputs = {"kind": kind, "noise_level": draw.uniform(0.1, 1), "velocity_toward": toward}
+    sde_step = partial(sigma_h3.sde_step, schedule, **options)
     rollout = sde_step(**batched, noise=noise, backend=draw.backend)
     replay = _assert_invariant(draw, sde_step, batched | {"next_sample": rollout.next_sample})
     assert_same_bits(replay["output 1"], rollout.logprob, label="replay")

@@ -16,6 +16,7 @@ from samebits.sigma_h3.contract import LANES, TILE
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FLOW, DANCE = {"kind": "flow_grpo", "noise_level": 0.7}, {"kind": "dance_grpo", "noise_level": 0.3}
+CPS = {"kind": "cps", "noise_level": 0.8, "velocity_toward": "noise"}
 
 # Each takes the schedule, an index, three tensors of one shape, and `backend`.
 CALLS = {
@@ -26,6 +27,8 @@ CALLS = {
     "noising by a number": lambda s, i, x, v, n, **k: scale_noise(x, 0.999, v, **k),
     "sampling": lambda s, i, x, v, n, **k: sde_step(s, i, x, v, noise=n, **FLOW, **k),
     "replay": lambda s, i, x, v, n, **k: sde_step(s, i, x, v, next_sample=n, **DANCE, **k),
+    "cps sampling": lambda s, i, x, v, n, **k: sde_step(s, i, x, v, noise=n, **CPS, **k),
+    "cps replay": lambda s, i, x, v, n, **k: sde_step(s, i, x, v, next_sample=n, **CPS, **k),
 }
 VIEWS = {
     "a step of a trajectory": lambda x: torch.stack([x + 1, x], 1)[:, 1],
@@ -70,7 +73,9 @@ def test_roundings_that_depend_on_both_dtypes(name, dtypes, kernels, device):
 
 
 @pytest.mark.parametrize("turn", range(3))
-@pytest.mark.parametrize("name", ["velocity", "stochastic", "sampling", "replay"])
+@pytest.mark.parametrize(
+    "name", ["velocity", "stochastic", "sampling", "replay", "cps sampling", "cps replay"]
+)
 def test_each_dtype_in_each_place(name, turn, kernels, device):
     dtypes = FLOATS[turn:] + FLOATS[:turn]
     tensors = [awkward((2, 1600), seed, dtype, device) for seed, dtype in enumerate(dtypes)]
@@ -87,7 +92,10 @@ def test_sizes_around_a_quad_and_a_tile(name, kernels, device):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize(("name", "index"), [("blend", 7), ("replay", torch.tensor([3, 10]))])
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [("blend", 7), ("replay", torch.tensor([3, 10])), ("cps replay", torch.tensor([9, 0]))],
+)
 def test_views_are_read_where_they_lie(name, index, view, kernels, device):
     tensors = [normal((2, 90, 24), seed, dtype=BF16).to(device) for seed in range(3)]
     tensors[1:] = map(VIEWS[view], tensors[1:])

@@ -9,16 +9,29 @@ from samebits.core.testing.suite_tests import promise_tests
 from samebits.sigma_h3 import SdeStep
 from samebits.sigma_h3.cases import SUITE
 
-SAMPLES = ("stochastic bf16", "noising fp16", "flow_grpo sampling bf16", "dance_grpo replay fp16")
+SAMPLES = (
+    "stochastic bf16",
+    "noising fp16",
+    "flow_grpo sampling bf16",
+    "dance_grpo replay fp16",
+    "cps sampling toward noise",
+)
 
 TestPromises = promise_tests(
     SUITE,
     *SAMPLES,
     without=[second_order_gradients_raise],
-    fast=["blend bf16", "noising by a number", "flow_grpo sampling bf16", "dance_grpo replay fp16"],
+    fast=[
+        "blend bf16",
+        "noising by a number",
+        "flow_grpo sampling bf16",
+        "dance_grpo replay fp16",
+        "cps sampling bf16",
+    ],
     floats={
         "noising by a number": {"timestep": 0.9},
         "flow_grpo sampling bf16": {"noise_level": 0.7},
+        "cps sampling bf16": {"noise_level": 0.05},
     },
 )
 

@@ -1,6 +1,7 @@
 """What `step`, `scale_noise` and `sde_step` compute, and what they refuse."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from samebits.sigma_h3 import (
     sigma_schedule,
     step,
 )
+from samebits.sigma_h3.contract import noise_parameter
 
-KINDS = ["flow_grpo", "dance_grpo"]
+KINDS = ["flow_grpo", "dance_grpo", "cps"]
 
 
 def latents(shape, device, dtype=torch.float32):
@@ -42,9 +44,10 @@ def test_the_true_velocity_leads_to_the_data(form, backend, device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_on_policy_ratio_is_exactly_one(kind, dtype, backend, device):
     """Rollout takes one step at a time; training replays shuffled steps together."""
-    schedule, options = sigma_schedule(4, 12.0, device=device), {"kind": kind, "noise_level": 0.7}
+    schedule = sigma_schedule(5 if kind == "cps" else 4, 12.0, device=device)
+    options = {"kind": kind, "noise_level": 0.7}
     sample, history = latents((2, 3, 40), device, dtype)[0], []
-    for index in range(schedule.num_model_evals):
+    for index in range(3):
         velocity, noise = (normal(sample.shape, 2 * index + n).to(sample) for n in (5, 6))
         drawn = sde_step(schedule, index, sample, velocity, noise=noise, **options)
         history.append((torch.full((2,), index, device=device), sample, velocity, *drawn))
@@ -58,13 +61,16 @@ def test_the_on_policy_ratio_is_exactly_one(kind, dtype, backend, device):
     assert [x.requires_grad for x in replayed] == [False, True, True, False]
 
 
-@pytest.mark.parametrize("noise_level", [0.05, 0.7, 1.5])
+@pytest.mark.parametrize("toward", ["data", "noise"])
 @pytest.mark.parametrize("shift", [1.18, 1.32, 3.0, 12.0])
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_step_is_close_to_the_papers_in_float64(kind, shift, noise_level):
-    schedule, index = sigma_schedule(50, shift), torch.arange(49)
-    x, v, noise = latents((49, 500), "cpu")
-    options = {"kind": kind, "noise_level": noise_level}
+@pytest.mark.parametrize(
+    ("kind", "noise_level"),
+    [*product(KINDS, [0.05, 0.7]), *product(KINDS[:2], [1.5]), ("cps", 0.999), ("cps", 1.0)],
+)
+def test_every_step_is_close_to_the_papers_in_float64(kind, noise_level, shift, toward):
+    schedule, index = sigma_schedule(50, shift), torch.arange(48 if kind == "cps" else 49)
+    x, v, noise = latents((len(index), 500), "cpu")
+    options = {"kind": kind, "noise_level": noise_level, "velocity_toward": toward}
     ours = sde_step(schedule, index, x, v.requires_grad_(), noise=noise, **options)
     wide = x.double(), v.detach().double().requires_grad_()
     scored = ours.next_sample.double()
@@ -77,6 +83,48 @@ def test_every_step_is_close_to_the_papers_in_float64(kind, shift, noise_level):
     torch.autograd.backward([ours.logprob.sum(), exact.logprob.sum()])
     error = (v.grad - wide[1].grad).abs().amax(1) / wide[1].grad.abs().amax(1)
     assert (error <= 3 * slack).all()
+
+
+@pytest.mark.parametrize("toward", ["data", "noise"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_keeps_the_noise_that_the_next_sigma_stands_for(kind, toward):
+    """Needs no formula: from `(1 - s) * data + s * noise`, the true velocity must lead to the same
+    mixture at the next sigma. The wrong direction doesn't."""
+    schedule, data = schedule_from_sigmas([0.6, 0.58, 0.0]), 2.0
+    first, fresh, _ = latents((1, 200_000), "cpu")
+    x = 0.4 * data + 0.6 * first
+    velocity = data - first if toward == "data" else first - data
+
+    def moments(direction):
+        options = {"kind": kind, "noise_level": 0.5, "velocity_toward": direction}
+        y = sde_step(schedule, 0, x, velocity, noise=fresh, **options).next_sample
+        return y.mean().item(), y.std().item()
+
+    assert moments(toward) == pytest.approx((0.42 * data, 0.58), abs=4e-3)
+    assert abs(moments("noise" if toward == "data" else "data")[0] - 0.42 * data) > 0.05
+
+
+@pytest.mark.parametrize("form", ["blend", "velocity"])
+def test_a_velocity_toward_the_noise_leads_to_the_data_too(form, backend, device):
+    schedule, (sample, data, _) = (
+        schedule_from_sigmas([1, 0], device=device),
+        latents((2, 40), device),
+    )
+    result = step(schedule, 0, sample, sample - data, form=form, velocity_toward="noise")
+    torch.testing.assert_close(result, data, atol=1e-6, rtol=0)
+
+
+def test_cps_at_full_noise_is_the_stochastic_form():
+    schedule, (x, v, noise) = sigma_schedule(6, 3.0), latents((2, 40), "cpu")
+    drawn = sde_step(schedule, 2, x, v, kind="cps", noise_level=1, noise=noise).next_sample
+    expected = step(schedule, 2, x, v, form="stochastic", noise=noise)
+    torch.testing.assert_close(drawn, expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("level", [1e-18, 1e-4, 0.3, 0.7, 1.0])
+def test_the_series_for_cps_is_one_minus_the_cosine(level):
+    expected = 2 * math.sin(level * math.pi / 4) ** 2
+    assert noise_parameter("cps", level) == pytest.approx(expected, rel=1e-15, abs=0)
 
 
 def test_the_logprob_scores_the_rounded_sample(backend, device):
@@ -137,6 +185,8 @@ NO_LOGPROB = [
     ([1.0, 1.0, 0.5, 0.0], "flow_grpo", "no log-prob: flow_grpo's noise is unbounded"),
     ([2.0, 1.5, 0.5, 0.0], "flow_grpo", "no log-prob: flow_grpo's noise is unbounded"),
     ([0.9, 1e-44, 0.0], "dance_grpo", "no log-prob: .* variance is 0 or infinite"),
+    ([0.9, 0.5, 0.0], "cps", "no log-prob: cps adds no noise on a step to sigma 0"),
+    ([0.9, 0.5, 0.6, 0.0], "cps", "no log-prob: sigma doesn't fall"),
 ]
 
 
@@ -228,7 +278,10 @@ VALID = {
         (step, {"form": "scale_noise"}, ValueError, "form must be 'blend', 'velocity' or"),
         (step, {"form": "stochastic"}, ValueError, "needs noise"),
         (step, {"noise": X}, ValueError, "noise is for form='stochastic' alone"),
-        (sde_step, {"kind": "ddpo"}, ValueError, "kind must be 'flow_grpo' or 'dance_grpo'"),
+        (sde_step, {"kind": "ddpo"}, ValueError, "kind must be 'flow_grpo', 'dance_grpo' or"),
+        (sde_step, {"kind": "cps", "noise_level": 1.5}, ValueError, "noise_level .* and 1, got"),
+        (sde_step, {"velocity_toward": "x0"}, ValueError, "velocity_toward must be 'data' or"),
+        (step, {"velocity_toward": None}, ValueError, "velocity_toward must be 'data' or"),
         (sde_step, {"noise_level": 0}, ValueError, "no noise has no log-prob"),
         (sde_step, {"noise_level": -0.7}, ValueError, "noise_level must be between"),
         (sde_step, {"noise_level": math.nan}, ValueError, "noise_level must be between"),

@@ -20,6 +20,7 @@ _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 
 # The first is one ulp above 1, as at shift 1.32. Below 1/2, 1 - (1 - sigma) isn't sigma.
 SIGMAS = (1 + 2**-23, 0.96, 0.9, 0.75, 0.3, 0.11, 0.0)
+_AWAY = {"velocity_toward": "noise"}
 
 SCHEDULE = Bound("absolute", 3e-7)
 # Relative to the largest value. diffusers rounds up to three times in a 16-bit type.
@@ -97,7 +98,7 @@ def _step(name: str, shape: tuple[int, ...], *dtypes: torch.dtype, **options: An
 
 
 def _sde(name: str, shape: tuple[int, ...], *dtypes: torch.dtype, **options: Any) -> Case:
-    kind, mode, _ = name.split()
+    kind, mode, *_ = name.split()
     given = "noise" if mode == "sampling" else "next_sample"
     tensors = dict(zip(("sample", "velocity", given), dtypes, strict=True))
     return _case(name, "sde_step", shape, **tensors, kind=kind, **options)
@@ -120,6 +121,10 @@ CASES = [
     _sde("flow_grpo replay mixed", (2, 2500), _BF16, _FP32, _BF16, index=[3, 0], noise_level=0.7),
     _sde("dance_grpo sampling fp32", (2, 333), *[_FP32] * 3, index=4, noise_level=0.3),
     _sde("dance_grpo replay fp16", (2, 3, 40), *[_FP16] * 3, index=[5, 2], noise_level=1.1),
+    _sde("cps sampling bf16", (3, 4, 16), *[_BF16] * 3, index=[0, 1, 4], noise_level=0.8),
+    _sde("cps replay mixed", (2, 2500), _FP32, _BF16, _FP16, index=[3, 0], noise_level=1.0),
+    _sde("cps sampling toward noise", (2, 333), *[_FP32] * 3, index=2, noise_level=0.2, **_AWAY),
+    _step("velocity toward noise", (2, 64), _BF16, _BF16, index=1, form="velocity", **_AWAY),
     Case("not finite", _on_sigmas(sigma_h3.sde_step), _not_finite, ("sample", "velocity")),
 ]
 

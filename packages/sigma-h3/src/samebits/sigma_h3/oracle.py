@@ -23,8 +23,10 @@ def step(
     *,
     form: str = "blend",
     noise: Tensor | None = None,
+    velocity_toward: str = "data",
 ) -> Tensor:
     sigma, next_sigma = _interval(schedule, index, sample)
+    velocity = velocity if velocity_toward == "data" else -velocity
     if form == "stochastic" and noise is not None:
         return (1 - next_sigma) * (sample + sigma * velocity) + next_sigma * noise
     return sample + (sigma - next_sigma) * velocity
@@ -45,14 +47,19 @@ def sde_step(
     noise_level: float,
     noise: Tensor | None = None,
     next_sample: Tensor | None = None,
+    velocity_toward: str = "data",
 ) -> SdeStep:
     sigma, next_sigma = _interval(schedule, index, sample)
-    x, u, d = sample, -velocity, next_sigma - sigma
+    x, u, d = sample, velocity if velocity_toward == "noise" else -velocity, next_sigma - sigma
     if kind == "flow_grpo":
         starts_at_one = (sigma == schedule.sigmas[0]) & (sigma >= 1 - 2**-16)
         g = noise_level * (sigma / (1 - torch.where(starts_at_one, next_sigma, sigma))).sqrt()
         mean = x * (1 + g**2 * d / (2 * sigma)) + u * d * (1 + g**2 * (1 - sigma) / (2 * sigma))
         std = g * (-d).sqrt()
+    elif kind == "cps":
+        x0, x1, angle = x - sigma * u, x + (1 - sigma) * u, noise_level * math.pi / 2
+        mean = (1 - next_sigma) * x0 + next_sigma * math.cos(angle) * x1
+        std = next_sigma * math.sin(angle)
     else:
         x0 = x - sigma * u
         mean = x + d * u + noise_level**2 / 2 * d * (x - (1 - sigma) * x0) / sigma**2

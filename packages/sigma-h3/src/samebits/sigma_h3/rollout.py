@@ -47,9 +47,9 @@ class Rollout:
             )
         if window:
             checks.check_steps_have_logprobs(sde.sigmas, sorted(window), *self._options)
-        self._sde, self.stochastic_steps = sde, window
+        self._sde, self._timesteps, self.stochastic_steps = sde, timesteps, window
 
-    def check(self, index: int, latents: Tensor, velocity: Tensor) -> None:
+    def check(self, timesteps: Tensor, index: int, latents: Tensor, velocity: Tensor) -> None:
         check_tensor("sample", latents, FLOATS)
         check_tensor("model_output", velocity, FLOATS, latents.device)
         if latents.shape[:1] != (len(self._generators),):
@@ -60,10 +60,10 @@ class Rollout:
         if not self.has_begun:
             return
         earlier = self.trajectory._paths[0].latents
-        if index <= max(earlier):
+        if timesteps is not self._timesteps or index in earlier:
             raise RuntimeError(
-                f"this rollout has already taken step {max(earlier)}, and now gets step {index}: "
-                "run the pipeline once in each `rollout`, and join them with `Trajectory.cat`"
+                "the schedule was set again during this rollout: run the pipeline once in each "
+                "`rollout`, and join their trajectories with `Trajectory.cat`"
             )
         if latents.shape[1:] != (shape := earlier[max(earlier)].shape):
             raise ValueError(

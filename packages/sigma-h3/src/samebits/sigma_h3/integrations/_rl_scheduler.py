@@ -82,7 +82,7 @@ class RLScheduler:
         if rollout is None:
             return original_step()
         latents, velocity = (sample, velocity) if has_batch else (sample[None], velocity[None])
-        rollout.check(index, latents, velocity)
+        rollout.check(self.timesteps, index, latents, velocity)
         if not rollout.has_begun:
             rollout.begin(self._noise_sigmas(), self.timesteps, self.velocity_toward, index)
         if index not in rollout.stochastic_steps:

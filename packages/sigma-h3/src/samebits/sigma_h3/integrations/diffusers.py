@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers import MiniMaxH3Scheduler as Upstream
+from diffusers import (
+    SchedulerMixin as SchedulerMixin,
+)  # a saved pipeline's loader looks for it here
 from diffusers.schedulers.scheduling_flow_match_euler_discrete import (
     FlowMatchEulerDiscreteSchedulerOutput,
 )
@@ -127,8 +130,9 @@ class FlowMatchRLScheduler(RLScheduler, FlowMatchEulerDiscreteScheduler):  # typ
                 "MiniMaxH3RLScheduler"
             )
         # Wan's checkpoints come with UniPC. diffusers would drop its shift, and sample with 1.
-        if "flow_shift" in config_dict and "shift" not in {**config_dict, **kwargs}:
-            kwargs["shift"] = config_dict["flow_shift"]
+        for source in (kwargs, config_dict):
+            if "shift" not in {**source, **kwargs} and "flow_shift" in source:
+                kwargs["shift"] = source["flow_shift"]
         return super().extract_init_dict(config_dict, **kwargs)
 
     def step(
