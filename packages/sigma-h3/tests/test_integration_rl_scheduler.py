@@ -238,7 +238,7 @@ def test_wans_unipc_config_keeps_its_shift(flow):
 
 
 def test_the_patch_leaves_a_rollout_recording(integration):
-    scheduler = copy.deepcopy(integration.MiniMaxH3RLScheduler())
+    scheduler = integration.MiniMaxH3RLScheduler()
     with integration.patch(scheduler):
         assert_replays(roll_out(scheduler, [0])[0].select(0, 1))
 
@@ -320,6 +320,13 @@ def test_a_rollout_is_one_run(scheduler):
         for begin in (0, 3):
             with pytest.raises(RuntimeError, match="run the pipeline once in each"):
                 denoise(scheduler, [0], begin=begin)
+
+
+def test_a_copy_is_outside_the_rollout(scheduler):
+    expected = denoise(scheduler, [0])
+    with scheduler.rollout(seeded([0])):
+        assert_same_bits(denoise(copy.deepcopy(scheduler), [0]), expected)
+        assert not torch.equal(denoise(scheduler, [0]), expected)
 
 
 def test_noise_that_has_no_logprob_is_refused(scheduler):

@@ -102,18 +102,19 @@ def _h3(
     return Benchmark(name, run, partial(_h3_inputs, tensors), eager, forward, backward, tensors)
 
 
-def _wan_inputs(device: torch.device) -> Inputs:
-    tables = torch.randn(1, 6, WAN_WIDTH, device=device)
+def _wan_inputs(frames: int, device: torch.device) -> Inputs:
+    tables = torch.randn(1, frames, 6, WAN_WIDTH, device=device)
     x = torch.randn(1, WAN_TOKENS, WAN_WIDTH, dtype=_BF16, device=device)
-    return {"x": x, "scale": tables[:, 1:2], "shift": tables[:, :1]}
+    return {"x": x, "scale": tables[:, :, 1], "shift": tables[:, :, 0]}
 
 
-def _wan() -> Benchmark:
+def _wan(frames: int = 1) -> Benchmark:
     size = WAN_TOKENS * WAN_WIDTH * _BF16.itemsize
+    kind = "modulate" if frames == 1 else f"{frames} frames"
     return Benchmark(
-        f"Wan modulate {WAN_TOKENS}x{WAN_WIDTH} bfloat16",
+        f"Wan {kind} {WAN_TOKENS}x{WAN_WIDTH} bfloat16",
         modulate,
-        _wan_inputs,
+        partial(_wan_inputs, frames),
         lambda x, scale, shift: oracle.modulate(x.float(), scale, shift).to(x.dtype),
         Traffic(size, size),
         Traffic(2 * size, size),
@@ -152,4 +153,5 @@ BENCHMARKS = [
         (Traffic(2, 2), Traffic(4, 2)),
     ),
     _wan(),
+    _wan(frames=21),
 ]

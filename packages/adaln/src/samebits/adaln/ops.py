@@ -61,7 +61,7 @@ def adaln(
     if modulation.ndim == 4:
         shift, scale, gate = modulation.unbind(2)
         rows = arranged(x, index, {"scale": scale, "shift": shift}, within="modulation's ")
-        call = Modulate(rows.cut(x), None, None, *rows.tables, None, index, rows.by, *options)
+        call = rows.call(x, None, None, index, options)
         return rows.joined(_modulate(call, backend).y, x), gate
     checks.check_modulation(modulation, x, index)
     call = Modulate(x, None, modulation, None, None, None, None, index, "sample", *options)
@@ -101,8 +101,8 @@ def modulate(
     rows = arranged(x, index, tables)
     checks.check_norm(norm, weight, x)
     checks.check_orders(rounding, grad_order)
-    options = (rows.by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
-    call = Modulate(rows.cut(x), None, None, *rows.tables, weight, index, *options)
+    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = rows.call(x, None, weight, index, options)
     return rows.joined(_modulate(call, backend).y, x)
 
 
@@ -127,8 +127,8 @@ def gated_residual(
     index = checks.checked_index(index, residual)
     rows = arranged(residual, index, {"gate": gate})
     checks.check_orders(rounding, grad_order)
-    options = (rows.by, None, 0.0, rounding, grad_order, bool(validate))
-    call = Modulate(rows.cut(residual), rows.cut(branch), None, *rows.tables, None, index, *options)
+    options = (None, 0.0, rounding, grad_order, bool(validate))
+    call = rows.call(residual, branch, None, index, options)
     return rows.joined(_gated_residual(call, backend).updated, residual)
 
 
@@ -160,10 +160,8 @@ def gated_residual_modulate(
     rows = arranged(residual, index, tables)
     checks.check_norm(norm, weight, residual)
     checks.check_orders(rounding, grad_order)
-    options = (rows.by, norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
-    call = Modulate(
-        rows.cut(residual), rows.cut(branch), None, *rows.tables, weight, index, *options
-    )
+    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    call = rows.call(residual, branch, weight, index, options)
     out = _gated_residual_modulate(call, backend)
     return rows.joined(out.updated, residual), rows.joined(out.y, residual)
 

@@ -4,20 +4,37 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from samebits.adaln.calls import Modulate
 from samebits.adaln.contract import MAX_ROWS
 from samebits.core.arguments import FLOATS, check_integer, check_tensor
 
 _PARTS = 3  # shift, scale and gate
+
+Options = tuple[str | None, float, str, str, bool]  # the fields of `Modulate` from `norm` on
 
 
 class Arranged(NamedTuple):
     """A call's tables. Where they have a row a frame, each frame is run as a sample of its own."""
 
     tables: tuple[Tensor | None, Tensor | None, Tensor | None]  # shift, scale and gate
-    by: str  # a call's `rows_by`
+    rows_by: str
     frames: int  # to cut each sample into
 
-    def cut(self, x: Tensor) -> Tensor:
+    def call(
+        self,
+        x: Tensor,
+        branch: Tensor | None,
+        weight: Tensor | None,
+        index: Tensor | None,
+        options: Options,
+    ) -> Modulate:
+        branch = None if branch is None else self._cut(branch)
+        shift, scale, gate = self.tables
+        return Modulate(
+            self._cut(x), branch, None, shift, scale, gate, weight, index, self.rows_by, *options
+        )
+
+    def _cut(self, x: Tensor) -> Tensor:
         if self.frames == 1:
             return x
         batch, length, width = x.shape

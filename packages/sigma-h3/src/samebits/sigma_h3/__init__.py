@@ -1,4 +1,4 @@
-"""MiniMax-H3's sigma schedule and sampling steps, with the same bits on every machine."""
+"""MiniMax-H3's schedule, and RL steps for flow models, with the same bits on every machine."""
 
 from samebits.sigma_h3.ops import SdeStep, scale_noise, sde_step, step
 from samebits.sigma_h3.schedules import (

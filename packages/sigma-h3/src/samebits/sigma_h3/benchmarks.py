@@ -116,9 +116,11 @@ def _step(form: str, dtype: torch.dtype) -> Benchmark:
     )
 
 
-def _sde(mode: str, dtype: torch.dtype) -> Benchmark:
-    run, eager = (partial(f, kind="flow_grpo", noise_level=0.7) for f in (sde_step, _eager_sde))
-    name, read = _name(f"sde_step {mode}", dtype), _bytes(dtype, dtype, dtype)
+def _sde(mode: str, dtype: torch.dtype, **changes: str) -> Benchmark:
+    options: Inputs = {"kind": "flow_grpo", "noise_level": 0.7, **changes}
+    run, eager = (partial(f, **options) for f in (sde_step, _eager_sde))
+    name = _name(" ".join(("sde_step", mode, *changes.values())), dtype)
+    read = _bytes(dtype, dtype, dtype)
     given = "noise" if mode == "sampling" else "next_sample"
     inputs = partial(_latents, dict.fromkeys(("sample", "velocity", given), dtype))
     if mode == "sampling":
@@ -152,4 +154,5 @@ BENCHMARKS = [
     _sde("sampling", _BF16),
     _sde("sampling", _FP32),
     _sde("replay", _BF16),
+    _sde("replay", _BF16, kind="cps", velocity_toward="noise"),
 ]

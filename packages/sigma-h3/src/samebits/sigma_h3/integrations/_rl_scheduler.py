@@ -12,7 +12,7 @@ from samebits.sigma_h3.trajectory import Trajectory
 
 
 class RLScheduler:
-    """Comes before a diffusers scheduler among a class's bases."""
+    """The base of both RL schedulers. It comes before diffusers' class among their bases."""
 
     config: Any
     sigmas: Any
@@ -57,6 +57,10 @@ class RLScheduler:
             yield self._rollout.trajectory
         finally:
             self._rollout = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is outside the rollout, or it would add noise that the trajectory never sees."""
+        return vars(self) | {"_rollout": None}
 
     def _noise_sigmas(self) -> Tensor:
         sigmas: Tensor = self.sigmas

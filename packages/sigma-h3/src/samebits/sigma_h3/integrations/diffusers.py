@@ -21,7 +21,13 @@ from samebits.core.arguments import FLOATS
 from samebits.core.patching import Patch, Site, install, known_digest
 from samebits.sigma_h3.integrations._rl_scheduler import RLScheduler
 
-__all__ = ["FlowMatchRLScheduler", "MiniMaxH3RLScheduler", "MiniMaxH3Scheduler", "patch"]
+__all__ = [
+    "FlowMatchRLScheduler",
+    "MiniMaxH3RLScheduler",
+    "MiniMaxH3Scheduler",
+    "RLScheduler",
+    "patch",
+]
 
 _DIGESTS = {"set_timesteps": "304b6417d763", "step": "652323ffad5c", "scale_noise": "4e236a138394"}
 
