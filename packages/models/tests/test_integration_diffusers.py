@@ -199,8 +199,12 @@ def test_float32_masters_equal_their_16_bit_copy(family):
 
 @pytest.mark.parametrize("family", ["wan", "minimax_h3"])
 @torch.no_grad()
-def test_the_dtype_option_with_adapters_and_layers_that_stay_in_float32(family):
-    masters, copy = with_lora(tiny(family, torch.float32)), with_lora(patched(family))
+def test_the_dtype_option_with_adapters_and_layers_that_stay_in_float32(family, tmp_path):
+    masters = tiny(family, torch.float32)
+    masters.save_pretrained(tmp_path)
+    copy = type(masters).from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
+    patch(copy, on_uncovered="raise")
+    masters, copy = with_lora(masters), with_lora(copy)
     given = inputs(copy)
     assert not torch.equal(velocity(masters, widened(given)), velocity(copy, given))
     patch(masters, dtype=torch.bfloat16, on_uncovered="raise")

@@ -97,6 +97,18 @@ def test_adapters_before_or_after_the_patch_and_peft_wrapper():
         assert_same_bits(velocity(before, given), base)
 
 
+def test_a_subclass_that_passes_its_arguments_on():
+    class Passing(diffusers.SD3Transformer2DModel):
+        def forward(self, hidden_states, *args, **kwargs):
+            return super().forward(hidden_states, *args, **kwargs)
+
+    model = tiny("sd3")
+    model.__class__, given = Passing, inputs(model)
+    assert patch(model).uncovered == {}
+    names = ("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep")
+    assert_same_bits(model(*map(given.get, names)).sample, patched("sd3")(**given).sample)
+
+
 @each_family
 def test_copies_and_pickles_stay_patched(family):
     model = tiny(family)
@@ -167,7 +179,8 @@ def test_patches_that_leave_a_remainder_or_have_no_batch(convolution, shape):
 def test_another_convolution_is_listed(other):
     model = tiny("sd3")
     model.pos_embed.proj = nn.Conv2d(4, 128, 2, **{"stride": 2} | other)
-    assert "convolution" in patch(model, on_uncovered="ignore").uncovered["pos_embed.proj"]
+    assert patch_embedding_part(model.pos_embed.proj) is None
+    assert "pos_embed.proj" in patch(model, on_uncovered="ignore").uncovered
 
 
 class Counting(transformer_flux.FluxAttnProcessor):

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -29,15 +28,14 @@ def why_left(attn: Any, family: Family) -> str | None:
     """Why an attention module can't take ours, or None if it can."""
     if (other := _other_choice(attn, family.processor)) is not None:
         return f"keeps its own attention, since it has {other}"
-    if (found := source_digest(type(attn), type(attn.processor))) != family.source:
+    if (found := _source_digest(attn)) != family.source:
         return f"keeps its own attention, whose code ({found}) this patch wasn't written for"
     return None
 
 
-@cache
-def source_digest(module: Any, processor: Any) -> str:
+def _source_digest(attn: Any) -> str:
     """Of the module's forward, its processor's call, and the helpers that this calls."""
-    functions = [module.forward, *_with_helpers(processor.__call__)]
+    functions = [type(attn).forward, *_with_helpers(type(attn.processor).__call__)]
     return hashlib.sha256(" ".join(map(digest, functions)).encode()).hexdigest()[:12]
 
 
@@ -45,8 +43,8 @@ def _with_helpers(function: Any) -> Iterator[Any]:
     yield function
     for name in function.__code__.co_names if isinstance(function, FunctionType) else ():
         helper = function.__globals__.get(name)
-        if isinstance(helper, FunctionType) and helper is not function:
-            yield from () if name == "dispatch_attention_fn" else _with_helpers(helper)
+        if isinstance(helper, FunctionType) and name != "dispatch_attention_fn":
+            yield from _with_helpers(helper)
 
 
 def _other_choice(attn: Any, processor: str) -> str | None:

@@ -30,8 +30,10 @@ class DryRun(DryRunBase):
     @torch.no_grad()  # so that it passes by checkpointing
     def _run_once(self, root: Any) -> None:
         self.seen.run(partial(root, **self.family.inputs(root.config)))
-        if self.family.positions is not None:  # whatever it runs, it sees no sample
-            self.seen.unpromised.pop(root.get_submodule(self.family.positions), None)
+
+    def _findings(self) -> Iterator[tuple[nn.Module, str]]:
+        positions = self.model._modules.get(self.family.positions or "")  # it sees no sample
+        return (finding for finding in super()._findings() if finding[0] is not positions)
 
     def _rounded_parameters(self, module: nn.Module) -> Iterator[Tensor]:
         for name, parameter in module.named_parameters(recurse=False):

@@ -121,7 +121,7 @@ def wan(
     if not attn.fused_projections:
         q, k, v = attn.to_q(hidden_states), attn.to_k(context), attn.to_v(context)
     elif attn.is_cross_attention:
-        q, k, v = attn.to_q(hidden_states), *attn.to_kv(context).chunk(2, -1)
+        q, (k, v) = attn.to_q(hidden_states), attn.to_kv(context).chunk(2, -1)
     else:
         q, k, v = attn.to_qkv(hidden_states).chunk(3, -1)
     q, k, v = (_by_head(attn, x) for x in (attn.norm_q(q), attn.norm_k(k), v))

@@ -39,7 +39,7 @@ class TransformerWrapper(PointwiseWrapper):
     ) -> None:
         super().__init__(has_functions=has_functions)
         self.dtype, self.watch = dtype, watch
-        self.names = tuple(inspect.signature(type(transformer).forward).parameters)[1:]
+        self.names = inspect.getfullargspec(inspect.unwrap(type(transformer).forward)).args[1:]
 
     def detach(self) -> None:
         if self.watch is not None:
@@ -57,9 +57,9 @@ class TransformerWrapper(PointwiseWrapper):
             refuse_if(has_inner_padding(mask), NOT_RIGHT_PADDED)
         dtype = compute_dtype(latents.new_empty(0, dtype=owner.dtype), self.dtype)
         changes = {x: rounded(given[x], dtype) for x in _ROUNDED if given.get(x) is not None}
-        args = tuple(changes.pop(name, x) for name, x in zip(self.names, args, strict=False))
+        named = [changes.pop(name, x) for name, x in zip(self.names, args, strict=False)]
         with computing_in(dtype, latents.device):
-            return super().__call__(run, owner, *args, **kwargs | changes)
+            return super().__call__(run, owner, *named, *args[len(named) :], **kwargs | changes)
 
 
 def check_setup(transformer: Any) -> None:
