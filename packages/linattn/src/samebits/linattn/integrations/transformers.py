@@ -27,6 +27,7 @@ from samebits.linattn.integrations._forget_gate import forget_gate_terms, is_sof
 from samebits.linattn.integrations._packing import find_packing
 from samebits.linattn.integrations._parents import parent_sites
 from samebits.linattn.integrations._sequences import StateCacheLayer, Tokens, state_cache_layer
+from samebits.linattn.integrations.engine import ENGINE, StateKeeper
 from samebits.linattn.integrations.samples import KEYWORD, MaskAndPacking
 
 __all__ = ["patch"]
@@ -52,6 +53,7 @@ class _Call(NamedTuple):
     offsets: Tensor | None  # of packed samples
     source: str  # the module that defines the layer
     whole_model: bool
+    engine: StateKeeper | None
 
 
 def _forward(
@@ -85,7 +87,8 @@ def _forward(
         mask = mask != 0
         hidden_states = hidden_states * mask[..., None]
     offsets = None if packing.offsets is None else packing.offsets.to(hidden_states.device)
-    return family(layer, hidden_states, _Call(cache, mask, offsets, source, whole_model))
+    call = _Call(cache, mask, offsets, source, whole_model, keywords.get(ENGINE))
+    return family(layer, hidden_states, call)
 
 
 def _attend(
@@ -104,7 +107,9 @@ def _attend(
         history.begin_call(packed=call.offsets is not None)
         if call.offsets is None:
             qkv = history.after_history(qkv, layer.conv_kernel_size)
-    if call.whole_model and call.mask is not None and call.offsets is None:
+    if call.engine is not None:
+        qkv = call.engine.convolution(layer, qkv, layer.conv1d.weight.squeeze(1).to(qkv.dtype))
+    elif call.whole_model and call.mask is not None and call.offsets is None:
         qkv = _convolve_real_tokens(layer, call.source, qkv, call.mask, history)
     else:
         qkv = convolve(layer, call.source, qkv, call.offsets)
@@ -118,6 +123,8 @@ def _attend(
     heads = (x.unflatten(-1, (-1, dim)) for x, dim in ((q, key_dim), (k, key_dim), (v, value_dim)))
     options |= {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     tokens = Tokens(rule, (*heads, *gates), call.mask, options, call.whole_model)
+    if call.engine is not None:
+        return call.engine.delta_rule(layer, rule, tokens.inputs, options)
     if call.offsets is not None:
         return tokens.attend_packed(call.offsets)
     return tokens.attend() if history is None else history.attend(tokens)

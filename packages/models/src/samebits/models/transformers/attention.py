@@ -11,6 +11,7 @@ from samebits.attention import attention
 from samebits.linattn.integrations.samples import KEYWORD
 from samebits.models.precision import rounded
 from samebits.models.refusal import refuse_if
+from samebits.models.transformers.engine import ENGINE
 from samebits.models.transformers.masks import (
     Layout,
     UnsupportedAttentionError,
@@ -44,7 +45,9 @@ def attend(
         raise UnsupportedAttentionError("it has dropout: set the config's attention_dropout to 0")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise UnsupportedAttentionError("it isn't causal")
-    layout = None if attention_mask is None else read_layout(attention_mask, query.shape[2])
+    engine, layout = keywords.get(ENGINE), None
+    if engine is None and attention_mask is not None:
+        layout = read_layout(attention_mask, query.shape[2])
     if INSPECTED in keywords:
         _check_model(layout, sliding_window, keywords)
         keywords[INSPECTED].append(module)
@@ -60,7 +63,9 @@ def attend(
         "softcap": softcap,
         "sinks": None if s_aux is None else rounded(s_aux, v.dtype),
     }
-    if (offsets := keywords.get(OFFSETS)) is not None:
+    if engine is not None:
+        result = engine.attention(module, q, k, v, options)
+    elif (offsets := keywords.get(OFFSETS)) is not None:
         rows = (x.flatten(0, 1) for x in (q, k, v))
         result = attention(*rows, cu_seqlens=offsets.to(q.device), **options).view(q.shape)
     elif layout is None:

@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -16,10 +15,11 @@ from samebits.core.patching import PatchError
 from samebits.linattn.integrations.samples import KEYWORD, cache_of, packing_arguments
 from samebits.linattn.integrations.transformers import is_patched_layer
 from samebits.models.pointwise import PointwiseWrapper
-from samebits.models.precision import compute_dtype, rounded
+from samebits.models.precision import compute_dtype, computing_in, rounded
 from samebits.models.transformers.attention import IMPLEMENTATION, OFFSETS
 from samebits.models.transformers.configs import OwnConfigs
 from samebits.models.transformers.delta_rule import padding_arguments
+from samebits.models.transformers.engine import ENGINE, engine_arguments
 from samebits.models.transformers.masks import is_layout, read_layout
 from samebits.models.watch import Watch
 
@@ -80,7 +80,7 @@ class BackboneWrapper(PointwiseWrapper):
             self.configs.give_back()
 
     def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.watch is not None:
+        if self.watch is not None and ENGINE not in kwargs:
             self.watch.catch_up()
         given = dict(zip(self.names, args, strict=False)) | kwargs
         embedded = given.get("inputs_embeds")
@@ -92,13 +92,13 @@ class BackboneWrapper(PointwiseWrapper):
             like = embedded  # FSDP keeps float32 masters, and gathers them in 16 bits
         dtype = compute_dtype(like, self.dtype)
         changes = {} if embedded is None else {"inputs_embeds": rounded(embedded, dtype)}
-        if self.attends:
+        if ENGINE in kwargs:
+            changes |= engine_arguments(inputs)
+        elif self.attends:
             self._check_attention(owner)
             changes |= _describe_samples(owner, given, inputs, is_hybrid=self.is_hybrid)
         args = tuple(changes.pop(name, x) for name, x in zip(self.names, args, strict=False))
-        # Under the caller's autocast or without it, adapters and the like then compute alike.
-        is_narrow = dtype in (torch.bfloat16, torch.float16) and not inputs.is_meta
-        with torch.autocast(inputs.device.type, dtype) if is_narrow else nullcontext():
+        with computing_in(dtype, inputs.device):
             return super().__call__(run, owner, *args, **kwargs | changes)
 
     def _check_attention(self, owner: Any) -> None:

@@ -22,7 +22,7 @@ from samebits.core.patching import (
 from samebits.linattn.integrations.transformers import is_patched_layer
 from samebits.linattn.integrations.transformers import patch as patch_delta_rules
 from samebits.models.handle import ModelPatch, OnUncovered, report
-from samebits.models.leaves import has_foreign_forward, is_quantised
+from samebits.models.leaves import FOREIGN, QUANTISED, has_foreign_forward, is_quantised
 from samebits.models.pointwise import PointwiseWrapper
 from samebits.models.trainers import imported_trainers, patch_trainer
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
@@ -94,9 +94,9 @@ def _plain_reasons(model: nn.Module, run: DryRun) -> Iterator[tuple[nn.Module, s
     for module in model.modules():
         head = getattr(module, "get_output_embeddings", lambda: None)()
         if is_quantised(module):
-            yield module, "has quantised weights, so it keeps its own kernels"
+            yield module, QUANTISED
         elif head is None and module is not model and has_foreign_forward(module):
-            yield module, "has a forward from other code, which is left as it is"
+            yield module, FOREIGN
         elif head is not None and len({x.dtype for x in head.parameters()}) > 1:
             yield head, "has an adapter of another type, whose rounding follows autocast"
         elif head is not None and imported_trainers():

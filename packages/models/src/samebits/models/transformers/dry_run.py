@@ -1,6 +1,6 @@
 """Runs a weightless twin of a transformers model, with its leaves already replaced."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,14 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from samebits.core.patching import Site, install, isolated
-from samebits.models.inspection import Inspection
-from samebits.models.leaves import is_quantised
-from samebits.models.pointwise import ARITHMETIC
+from samebits.core.patching import Site, install
+from samebits.models.dry_run import DryRunBase
 from samebits.models.transformers.attention import INSPECTED
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
 from samebits.models.transformers.masks import UnsupportedAttentionError, is_layout
-from samebits.models.twin import weightless_twin
 
 _MASK = ((0, 1, 1, 1),)
 
@@ -28,55 +25,29 @@ class _InspectingWrapper(BackboneWrapper):
         return super().__call__(*args, **kwargs, **marker)
 
 
-class DryRun:
-    """What a model's modules do outside our operators, in training and in evaluation.
+class DryRun(DryRunBase):
+    """`attends` says whether the model can take our attention."""
 
-    Attributes:
-        attends: whether the model can take our attention.
-        reasons: why each module may still drift.
-        pointwise: the modules with pointwise code, and whether that has more than arithmetic.
-    """
-
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        self.model, self.dtype = model, dtype
-        self.reasons: dict[nn.Module, str] = {}
-        self.attends = True
-        with isolated():
-            error = self._run()
-            if error is not None:
-                self.reasons[self._failed()] = f"keeps its own attention, since {error}"
-                self.attends = False
-                error = self._run()
-        self.is_complete = error is None
-        if self.is_complete:
-            seen = self.seen.pointwise
-            self.pointwise = {self.real[x]: bool(seen[x] - ARITHMETIC.keys()) for x in seen}
-        else:
-            self.reasons[self._failed()] = f"couldn't be inspected, nor what follows it: {error}"
-            self.pointwise = dict.fromkeys(model.modules(), True)
-        for module, reason in self._findings():
-            self.reasons.setdefault(module, reason)
+    attends = True
 
     def _run(self) -> Exception | None:
-        twins = weightless_twin(self.model, self.dtype or torch.bfloat16)
-        self.real = {twin: module for module, twin in twins.items()}
+        error = super()._run()
+        if error is None:
+            return None
+        self.reasons[self._failed()] = f"keeps its own attention, since {error}"
+        self.attends = False
+        return super()._run()
+
+    def _is_mask(self, x: Tensor) -> bool:
+        return is_layout(x)
+
+    def _prepare(self, root: Any) -> Callable[[], object]:
         self._attended: list[nn.Module] = []
-        self.seen, root = Inspection(self.real, is_layout), twins[self.model]
-        for module, twin in twins.items():
-            if is_quantised(module) and hasattr(module, "out_features"):
-                twin.forward = partial(_project_to_zeros, twin.out_features)
-        try:
-            outermost = next((x for x in root.modules() if isinstance(x, PreTrainedModel)), None)
-            if outermost is None or not backbones_of(root):
-                raise TypeError("it holds no transformers model that takes tokens and positions")
-            install(self._wrappers(root), wanted="model")
-            for training in (True, False):
-                for twin in self.real:  # transformers' `train` would load Hub kernels
-                    twin.training = training
-                self._run_once(outermost)
-        except Exception as error:  # whatever the model's code raises
-            return error
-        return None
+        outermost = next((x for x in root.modules() if isinstance(x, PreTrainedModel)), None)
+        if outermost is None or not backbones_of(root):
+            raise TypeError("it holds no transformers model that takes tokens and positions")
+        install(self._wrappers(root), wanted="model")
+        return partial(self._run_once, outermost)
 
     def _wrappers(self, root: nn.Module) -> Iterator[Site]:
         for name, backbone in backbones_of(root):
@@ -96,10 +67,8 @@ class DryRun:
             self.seen.stack += others
             raise UnsupportedAttentionError("it doesn't call transformers' registry as others do")
 
-    def _failed(self) -> nn.Module:
-        return self.real[self.seen.stack[-1]] if self.seen.stack else self.model
-
     def _findings(self) -> Iterator[tuple[nn.Module, str]]:
+        yield from super()._findings()
         for twin in self.seen.random:
             yield self.real[twin], "draws random numbers in training, as dropout does"
         for twin, names in self.seen.unpromised.items():
@@ -112,7 +81,3 @@ class DryRun:
             for child in twin.children():
                 if isinstance(child, PreTrainedModel) and child not in self.seen.ran:
                     yield self.real[child], "doesn't run on text, so it wasn't inspected"
-
-
-def _project_to_zeros(width: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return x.new_zeros((*x.shape[:-1], width))

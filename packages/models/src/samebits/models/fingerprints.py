@@ -1,0 +1,34 @@
+"""A short digest that shows whether two copies of a language model compute the same bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TOKENS = 80  # more than a delta rule's chunk
+
+
+@torch.no_grad()
+def fingerprint(model: Any) -> str:
+    """A digest of a causal language model's logits for a fixed sequence.
+
+    It changes with the weights, the config, the compute type, a backend and the GPU architecture.
+    samebits-vllm logs its model's, to compare with the trainer's.
+    """
+    tokens = probe_tokens(model).to(model.device)
+    return digest_of_logits(model(input_ids=tokens[None], use_cache=False).logits[0])
+
+
+def probe_tokens(model: Any) -> Tensor:
+    """From the first half of the vocabulary, since those that stand for images come last."""
+    return (
+        torch.arange(_TOKENS, device="cpu")
+        * 7919
+        % (model.config.get_text_config().vocab_size // 2)
+    )
+
+
+def digest_of_logits(logits: Tensor) -> str:
+    from samebits.core import testing  # which importing this package shouldn't load
+
+    return testing.fingerprint(logits)[:16]
