@@ -1,7 +1,7 @@
 """Name packages after `--`, then any pytest options: `nox -s tests -- logprob core -x`.
 
-`matrix`, `installs`, `lower-bounds` and `with-verl` make environments of their own. The other
-sessions run in the one that runs nox, so they install nothing and need no network.
+`vllm`, `matrix`, `installs`, `lower-bounds` and `with-verl` make environments of their own. The
+other sessions run in the one that runs nox, so they install nothing and need no network.
 """
 
 import os
@@ -41,12 +41,11 @@ RELEASED = {
 }
 OPERATORS = {name: path for name, path in RELEASED.items() if (path / "csrc").is_dir()}
 PACKAGES = {"core": ROOT / "shared", **RELEASED, "tools": ROOT / "tools"}
-USED_BY_MODELS = ["attention", "linattn", "logprob", "matmul", "moe", "norm", "swiglu"]
+TESTED_HERE = {name: path for name, path in PACKAGES.items() if name != "vllm"}
+USED_BY_MODELS = ["adaln", "attention", "linattn", "logprob", "matmul", "moe", "norm", "swiglu"]
 
 
-def split_arguments(
-    session: nox.Session, known: dict[str, Path] = PACKAGES
-) -> tuple[list[str], list[str]]:
+def split_arguments(session: nox.Session, known: dict[str, Path]) -> tuple[list[str], list[str]]:
     """The packages named, or all of them, and the options that follow."""
     arguments = session.posargs
     count = next((at for at, text in enumerate(arguments) if text.startswith("-")), len(arguments))
@@ -56,7 +55,7 @@ def split_arguments(
 
 
 def pytest_command(session: nox.Session, *options: str) -> list[str]:
-    names, more = split_arguments(session)
+    names, more = split_arguments(session, TESTED_HERE)
     folders = [str(PACKAGES[name] / "tests") for name in names]
     return [sys.executable, "-m", "pytest", *folders, *options, *more]
 
@@ -65,6 +64,26 @@ def pytest_command(session: nox.Session, *options: str) -> list[str]:
 def tests(session: nox.Session) -> None:
     """The CPU suite: references, and Triton kernels in the interpreter."""
     session.run(*pytest_command(session, *IN_PARALLEL))
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """The plug-in's tests, in real vLLM on the CPU. Takes `--gpu`."""
+    # Each engine's process imports thousands of modules, so their bytecode is worth compiling.
+    run = (
+        "uv",
+        "run",
+        "--no-dev",
+        "--group=vllm",
+        "--compile-bytecode",
+        f"--python={sys.executable}",
+    )
+    parallel = () if "--gpu" in session.posargs else IN_PARALLEL
+    session.run(
+        *run,
+        *("pytest", "packages/vllm/tests", *parallel, *session.posargs),
+        env={"UV_PROJECT_ENVIRONMENT": str(ROOT / ".nox/vllm"), "VIRTUAL_ENV": None},
+    )
 
 
 @nox.session(name="gpu-tests")
@@ -196,6 +215,8 @@ def run_integration_tests(
     """Runs those that `files` matches, in a new environment with these operators."""
     python, torch, _ = MATRIX["torch2.11-cu13"]
     tests = [path for path in ROOT.glob(f"packages/{files}") if path.match("test_integration_*")]
+    if not any(requirement.startswith("diffusers") for requirement in requirements):
+        tests = [path for path in tests if "diffus" not in path.name]
     with Outside(session, python) as outside:
         wheels = outside.build("--wheel", "core", *names, cuda="off")
         outside.install(*wheels, *requirements, f"torch=={torch}", *INTEGRATION_TEST_TOOLS)

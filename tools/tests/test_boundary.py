@@ -55,4 +55,7 @@ def test_imports_go_one_way():
     graphlib.TopologicalSorter(imports).prepare()  # raises for a circle
     for module, others in imports.items():
         package, imported = module.split(".")[1], {other.split(".")[1] for other in others}
-        assert package == "models" or imported <= {package, "core"}, module
+        if package == "models":
+            assert "vllm" not in imported, module
+        elif package != "vllm":
+            assert imported <= {package, "core"}, module

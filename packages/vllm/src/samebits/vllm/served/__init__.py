@@ -1,0 +1,1 @@
+"""A patched transformers model, laid out for one rank of an engine. Nothing here imports vLLM."""

@@ -1,0 +1,51 @@
+"""Every architecture that the plug-in accepts, from its checkpoint."""
+
+import pytest
+import torch
+
+from samebits.core.testing import assert_same_bits
+from samebits.models import fingerprint
+from samebits.vllm.architectures import MODEL_CLASSES
+
+from .checkpoints import ALL_FAMILIES, build, load
+from .engines import engine, generate, mixed_prompts, sampled_logprobs, training_logprobs
+
+
+def test_these_are_all_the_architectures():
+    assert {type(build(family)).__name__ for family in ALL_FAMILIES} == MODEL_CLASSES.keys()
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_logprobs_are_the_trainers(family, checkpoint, device):
+    folder = checkpoint(family)
+    with engine(folder) as llm:
+        outputs = generate(llm, mixed_prompts(), temperature=0.7)
+        (served,) = llm.apply_model(lambda model: model.fingerprint())
+    trainer, unpatched = load(folder, device), load(folder, device, patched=False)
+    sampled = sampled_logprobs(outputs)
+    assert_same_bits(sampled, training_logprobs(trainer, outputs, 0.7))
+    assert served == fingerprint(trainer)
+
+    close = training_logprobs(unpatched, outputs, 0.7)
+    assert (close != sampled).float().mean() > 0.5
+    assert (close - sampled).abs().median() < 0.05
+    assert served != fingerprint(unpatched)
+
+
+def test_float16_from_float32_masters(checkpoint, device):
+    folder = checkpoint("qwen3_next", dtype=torch.float32)
+    with engine(folder, dtype="float16") as llm:
+        outputs = generate(llm, mixed_prompts()[:2])
+    with torch.autocast(device.type, torch.float16):
+        trained = training_logprobs(load(folder, device, dtype=torch.float32), outputs)
+    assert_same_bits(sampled_logprobs(outputs), trained)
+
+
+def test_overrides_of_the_config_apply(checkpoint, device):
+    rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}
+    rope["rope_parameters"]["original_max_position_embeddings"] = 64
+    folder = checkpoint("qwen3")
+    with engine(folder, hf_overrides=rope) as llm:
+        (served,) = llm.apply_model(lambda model: model.fingerprint())
+    assert served == fingerprint(load(checkpoint("qwen3", **rope), device))
+    assert served != fingerprint(load(folder, device))
