@@ -20,6 +20,8 @@ not_in_nav: |
 nav:
   - Start: README.md
   - Whole models: packages/models/README.md
+  - vLLM: packages/vllm/README.md
+  - docs/diffusion.md
   - docs/promises.md
   - docs/benchmarks.md
   - docs/integrations.md
@@ -37,6 +39,7 @@ nav:
       - swiglu: packages/swiglu/README.md
       - adaln: packages/adaln/README.md
       - sigma-h3: packages/sigma-h3/README.md
+      - docs/rl-scheduler.md
   - Reference:
       - docs/installing.md
       - docs/backends.md

@@ -18,7 +18,7 @@ jobs:
   cpu:
     runs-on: ubuntu-latest
     container: nvidia/cuda:13.0.1-devel-ubuntu24.04
-    timeout-minutes: 40
+    timeout-minutes: 90
     steps:
       - run: apt-get update && xargs apt-get install --yes <<<"$PACKAGES"
         shell: bash

@@ -22,5 +22,6 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - run: uv run nox -s gpu-tests -- -n 8
+      - run: uv run nox -s vllm -- --gpu
       - run: uv run nox -s sanitize -- -n 8
       - run: uv run nox -s soak

@@ -22,8 +22,8 @@ jobs:
           name="${GITHUB_REF_NAME%-v*}"
           if [ "$name" = core ]; then
             uv build --out-dir dist shared
-          elif [ "$name" = models ]; then
-            uv build --out-dir dist packages/models
+          elif [ ! -d "packages/$name/csrc" ]; then
+            uv build --out-dir dist "packages/$name"
           else
             uv build --sdist --out-dir dist "packages/$name"
             uvx cibuildwheel --output-dir dist dist/*.tar.gz
@@ -60,7 +60,7 @@ jobs:
         with:
           name: dist
           path: dist
-      - if: ${{ !startsWith(github.ref_name, 'core-') && !startsWith(github.ref_name, 'models-') }}
+      - if: hashFiles('dist/*-cp312-*.whl') != '' # the others have no kernel
         run: |
           uv venv --no-project --python 3.12
           uv pip install --no-sources ./shared dist/*-cp312-*.whl

@@ -36,15 +36,18 @@ def engine(folder, **options):
         gc.collect()
 
 
-def generate(llm, prompts, **options):
+def requests(prompts, **options):
     """An option that is a list has a value for each prompt."""
     options = {"max_tokens": 5, "logprobs": 0, "ignore_eos": True} | options
     each = [
         {name: x[at] if isinstance(x, list) else x for name, x in options.items()}
         for at in range(len(prompts))
     ]
-    requests = [{"prompt_token_ids": x.tolist()} for x in prompts]
-    return llm.generate(requests, [SamplingParams(**x) for x in each], use_tqdm=False)
+    return [{"prompt_token_ids": x.tolist()} for x in prompts], [SamplingParams(**x) for x in each]
+
+
+def generate(llm, prompts, **options):
+    return llm.generate(*requests(prompts, **options), use_tqdm=False)
 
 
 def mixed_prompts():
@@ -59,21 +62,25 @@ def sampled_logprobs(outputs):
 
 
 @torch.no_grad()
-def training_logits(model, outputs):
-    """For each request, those that predict its tokens from the second on, from one padded batch."""
+def _logits_and_tokens(model, outputs):
     rows = [torch.tensor([*x.prompt_token_ids, *x.outputs[0].token_ids]) for x in outputs]
     ids, _ = padded(rows, "right")
-    logits = model(ids.to(model.device), use_cache=False).logits.float().cpu()
-    return [(x[: len(row) - 1], row[1:]) for x, row in zip(logits, rows, strict=True)]
+    logits = model(ids.to(model.device), use_cache=False).logits.float()
+    return [(x[: len(row) - 1], row[1:].to(x.device)) for x, row in zip(logits, rows, strict=True)]
+
+
+def training_logits(model, outputs):
+    """For each request, those that predict its tokens from the second on, from one padded batch."""
+    return [(logits.cpu(), tokens.cpu()) for logits, tokens in _logits_and_tokens(model, outputs)]
 
 
 def training_logprobs(model, outputs, temperature=1.0):
     """Of the sampled tokens. `temperature` may be a list."""
     temperatures = temperature if isinstance(temperature, list) else [temperature] * len(outputs)
-    scored = zip(training_logits(model, outputs), temperatures, outputs, strict=True)
+    scored = zip(_logits_and_tokens(model, outputs), temperatures, outputs, strict=True)
     return torch.cat(
         [
             selected_logprob(*pair, temperature=t or 1.0)[-len(x.outputs[0].token_ids) :]
             for pair, t, x in scored
         ]
-    )
+    ).cpu()

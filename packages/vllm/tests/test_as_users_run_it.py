@@ -77,8 +77,12 @@ def test_the_trl_example(patched, checkpoint, device):
     )
     small_cache = {"VLLM_CPU_KVCACHE_SPACE": "1"} if device.type == "cpu" else {}
     printed = subprocess.check_output(
-        [sys.executable, EXAMPLE, *options.split()], env=os.environ | small_cache, text=True
+        [sys.executable, EXAMPLE, *options.split()],
+        env=os.environ | small_cache,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
+    assert printed.count("samebits is on") == 1
     found = [tuple(map(float, line)) for line in re.findall(STEP, printed)]
     assert len(found) == steps
     for least, most, difference, gradient_norm in found:

@@ -53,7 +53,7 @@ def refusal(option):
         {"attention_backend": "TRITON_ATTN"},
         {"cpu_offload_gb": 1},
         {"compilation_config": {"mode": 3}},
-        {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
+        {"compilation_config": {"cudagraph_mode": "PIECEWISE"}},
     ],
     ids=lambda options: next(iter(options)),
 )

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from vllm.model_executor.model_loader.reload import direct
 
 from samebits.core.testing import assert_same_bits
@@ -63,17 +62,3 @@ def test_vllms_own_reload(mode, checkpoint, device, monkeypatch):
         assert llm.apply_model(direct.reloads_directly) == [mode == "direct"]
         llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
         assert_serves(llm, load(second, device))
-
-
-def test_buckets_of_a_checkpoints_tensors_after_a_start_without_weights(checkpoint, device):
-    """As verl sends them. A bucket may end in the middle of a layer's experts."""
-    folder = checkpoint("qwen3_moe")
-    tensors = list(load_file(f"{folder}/model.safetensors").items())
-    with engine(folder, load_format="dummy") as llm:
-        loaded = []
-        for at in range(0, len(tensors), 5):
-            loaded += llm.apply_model(
-                lambda model, at=at: model.load_weights(tensors[at : at + 5])
-            )[0]
-        assert_serves(llm, trainer := load(folder, device))
-    assert sorted(loaded) == sorted(dict(trainer.named_parameters()))

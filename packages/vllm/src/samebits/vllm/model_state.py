@@ -1,13 +1,13 @@
 """The hooks that vLLM's model runner gives a model."""
 
+import logging
 from typing import Any
 
 from samebits.vllm.sampler import ExactSampler, replace_prompt_scoring
-from vllm.logger import init_logger
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-_logger = init_logger("vllm.samebits")  # under vLLM's, to get its handlers
+_logger = logging.getLogger("samebits.vllm")
 
 
 class ExactModelState(DefaultModelState):
@@ -27,7 +27,7 @@ class ExactModelState(DefaultModelState):
     def _announce(self) -> None:
         fingerprint = self.model.fingerprint()
         if self.model.served.ranks.rank == 0:
-            _logger.info(
+            _logger.warning(  # TRL and verl hide the lower levels, and all of vLLM's own log
                 "samebits is on. The model's fingerprint is %s: samebits.models.fingerprint(model) "
                 "gives the trainer's",
                 fingerprint,

@@ -6,7 +6,7 @@ import torch
 
 from samebits.vllm.architectures import MODEL_CLASSES
 from vllm import envs
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 _Check = tuple[str, object, str]  # an option's name, whether it's refused, and why
 
@@ -73,8 +73,7 @@ def _execution(config: VllmConfig) -> Iterator[_Check]:
     compilation = config.compilation_config
     is_compiled = compilation.mode not in (None, CompilationMode.NONE)
     yield "compilation_config.mode", is_compiled, "the model isn't compiled: leave it unset"
-    graphs = compilation.cudagraph_mode
-    is_piecewise = graphs is not None and graphs.has_piecewise_cudagraphs()
+    is_piecewise = compilation.cudagraph_mode == CUDAGraphMode.PIECEWISE
     whole = "graphs must be whole: use FULL_DECODE_ONLY, FULL or NONE"
     yield "compilation_config.cudagraph_mode", is_piecewise, whole
     is_breakable = compilation.use_breakable_cudagraph or envs.VLLM_USE_BREAKABLE_CUDAGRAPH

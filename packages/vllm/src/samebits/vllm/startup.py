@@ -37,6 +37,6 @@ def _choose_defaults(config: VllmConfig) -> None:
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE  # a graph replays the eager kernels, with their bits
     compilation.use_breakable_cudagraph = False
-    if compilation.cudagraph_mode is None:
+    if compilation.cudagraph_mode in (None, CUDAGraphMode.FULL_AND_PIECEWISE):  # verl's default
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     config.parallel_config.enable_batch_sharded_sampling = False

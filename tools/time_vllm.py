@@ -1,0 +1,105 @@
+"""Times vLLM as it is, in its batch-invariant mode, and with samebits, each in its own process.
+
+The models have real shapes and random weights. No mode is compiled, and each decodes in graphs.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from time_models import MODELS
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+LAYERS = {"Qwen3-8B": 36, "Qwen3-30B-A3B": 48, "Qwen3.5": 32}
+MODES = {
+    "normal": {},
+    "invariant": {"VLLM_BATCH_INVARIANT": "1"},
+    "samebits": {"SAMEBITS_VLLM": "1"},
+}
+RESULT = "result: "
+
+
+def save_config(name: str, folder: str, layers: int | None) -> None:
+    family, sizes = MODELS[name]
+    config = AutoConfig.for_model(family, **sizes, num_hidden_layers=layers or LAYERS[name])
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+    config.save_pretrained(folder)
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(
+        options.run,
+        load_format="dummy",
+        dtype="bfloat16",
+        skip_tokenizer_init=True,
+        max_model_len=2 * options.prompt_tokens,
+        max_num_seqs=max(options.batches),
+        enable_prefix_caching=False,
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        **options.engine,
+    )
+    sampling = SamplingParams(max_tokens=options.new_tokens, ignore_eos=True, logprobs=0)
+
+    def milliseconds(batch: int) -> float:
+        prompts = torch.randint(90, (batch, options.prompt_tokens)).tolist()
+        start = time.perf_counter()
+        llm.generate([{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False)
+        return (time.perf_counter() - start) * 1e3
+
+    milliseconds(2)  # compiles what the warm-up didn't
+    times = [
+        statistics.median(milliseconds(batch) for _ in range(options.repeats))
+        for batch in options.batches
+    ]
+    return {"times": times, "tokens": llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens}
+
+
+def row(folder: str, mode: str) -> str:
+    environment = os.environ | {"SAMEBITS_VLLM": "0", "VLLM_BATCH_INVARIANT": "0"} | MODES[mode]
+    command = [sys.executable, __file__, *sys.argv[1:], f"--run={folder}"]
+    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True).stdout
+    if RESULT not in printed:  # the invariant mode refuses hybrids; stderr has the reason
+        return "failed | "
+    result = json.loads(printed.partition(RESULT)[2].splitlines()[0])
+    return f"{' / '.join(f'{x:.0f}' for x in result['times'])} | {result['tokens']:,}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), help="or folders with a config")
+    parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 128])
+    parser.add_argument("--layers", type=int, help="default: the real model's")
+    parser.add_argument("--prompt-tokens", type=int, default=1024)
+    parser.add_argument("--new-tokens", type=int, default=160)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--engine", type=json.loads, default={}, help="more options, as JSON")
+    parser.add_argument("--run", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.run:
+        print(RESULT + json.dumps(measure(options)), flush=True)
+        return
+    print(f"| Model | vLLM | ms at batch {' / '.join(map(str, options.batches))} | Cached tokens |")
+    print("|---|---|--:|--:|")
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = name if Path(name).is_dir() else scratch
+            if folder is scratch:
+                save_config(name, folder, options.layers)
+            for mode in options.modes:
+                print(f"| {name} | {mode} | {row(folder, mode)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
