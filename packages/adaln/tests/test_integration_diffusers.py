@@ -1,8 +1,12 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+from samebits.adaln import ops
+from samebits.adaln.layout import layout_of, tables_of
+from samebits.adaln.views import table_views
 from samebits.core import trace
 from samebits.core.patching import PatchError
 from samebits.core.testing import assert_same_bits, in_float64, integers, normal
@@ -109,9 +113,9 @@ def tiny(family, device="cpu", dtype=torch.float32):
 def test_outputs_and_gradients(patch, device, family):
     model, run, _ = tiny(family, device)
     with torch.backends.cudnn.flags(allow_tf32=False):
-        ops = assert_patch_keeps_the_model(model, run, partial(patch, model), 1e-4)
+        used = assert_patch_keeps_the_model(model, run, partial(patch, model), 1e-4)
     fused = set() if "wan" in family else {"gated_residual_modulate"}
-    assert ops == {"modulate", "gated_residual", *fused}
+    assert used == {"modulate", "gated_residual", *fused}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -150,6 +154,37 @@ def test_a_sample_has_its_own_rows_and_the_gate_is_never_expanded(patch):
         block(x, x[:, :5], None, temb, modulate_index=index)
     assert any(torch.equal(tensor, gates) for tensor in saved)
     assert not any(torch.equal(tensor, expanded) for tensor in saved)
+
+
+@pytest.mark.parametrize("family", ["wan", "wan-per-token"])
+def test_kernels_read_wans_six_tables_where_they_lie(patch, family):
+    model, run, inputs = tiny(family)
+    patch(model)
+    with (
+        mock.patch.object(ops, "_modulate", wraps=ops._modulate) as norms,
+        mock.patch.object(ops, "_gated_residual", wraps=ops._gated_residual) as gates,
+    ):
+        run()
+    calls = [each.args[0] for each in norms.call_args_list + gates.call_args_list]
+    assert len(calls) == 2 * 4
+    for call in calls:
+        tables = tables_of(call)
+        for view in filter(None, table_views(tables, call.rows_by, layout_of(call, tables))):
+            assert view.tensor.untyped_storage().nbytes() == inputs["timestep"].numel() * 6 * 32 * 4
+
+
+@torch.no_grad()
+def test_round_weights_makes_float32_norms_equal_their_16_bit_copy(patch):
+    model, run, _ = tiny("minimax-h3", dtype=torch.bfloat16)
+    with patch(model):
+        expected = run()
+    blocks = model.transformer_blocks
+    for norm in (model.norm_out.norm, *(x for each in blocks for x in (each.norm1, each.norm2))):
+        norm.weight.data = norm.weight.float() * (1 + 2**-10)  # it rounds back
+    with patch(model):
+        assert not torch.equal(run(), expected)
+    with patch(model, round_weights=True):
+        assert_same_bits(run(), expected)
 
 
 def test_blocks_compile_without_a_break(patch):

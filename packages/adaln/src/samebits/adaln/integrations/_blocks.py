@@ -131,8 +131,10 @@ def wan(
     **options: Any,
 ) -> Tensor:
     # temb is [B, 6, H], or [B, S, 6, H] where each token has its own timestep.
-    tables = (block.scale_shift_table + temb.float()).unbind(-2)
-    shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = tables
+    tables = block.scale_shift_table + temb.float()
+    if temb.ndim == 4:  # samples may share them
+        tables = tables.expand(hidden_states.shape[0], -1, -1, -1)
+    shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = tables.unbind(-2)
     stream = Stream(hidden_states, options | {"rounding": "once"})  # as Wan itself does
     x = stream.add(
         block.attn1(stream.read(block.norm1, scale, shift), None, None, rotary_emb), gate

@@ -14,13 +14,15 @@ from samebits.core.patching import call_through, has_user_hooks, unwrapped
 class Stream:
     """One kind of token. `index` gives each token's row of the tables.
 
-    With the option `fused=False`, it calls each norm and modulates in plain PyTorch.
+    With the option `fused=False`, it calls each norm and modulates in plain PyTorch. With
+    `round_weights=True`, it rounds a fused norm's weight to the tokens' type.
     """
 
     def __init__(self, x: Tensor, options: dict[str, Any], index: Tensor | None = None) -> None:
         self.x = x
         self.options: dict[str, Any] = options | {"index": index}
         self.fused = self.options.pop("fused", True)
+        self.round_weights = self.options.pop("round_weights", False)
 
     def read(self, norm: Any, scale: Tensor, shift: Tensor) -> Tensor:
         if not self._fuses(norm):
@@ -46,7 +48,7 @@ class Stream:
 
     def _run(self, operator: Callable[..., Any], norm: Any, *operands: Tensor) -> Any:
         tensors = self.x, *operands
-        function = partial(_in_norm, operator, [x.dtype for x in tensors])
+        function = partial(_in_norm, operator, [x.dtype for x in tensors], self.round_weights)
         if norm.weight is None:
             return function(norm, *tensors, **self.options)
         return call_through(norm, function, *tensors, **self.options)
@@ -55,13 +57,17 @@ class Stream:
 def _in_norm(
     operator: Callable[..., Any],
     dtypes: list[torch.dtype],
+    round_weights: bool,
     norm: Any,
     *tensors: Tensor,
     **options: Any,
 ) -> Any:
     # A norm that FSDP keeps in float32 gets widened inputs, which would be rounded differently.
     restored = [x.to(dtype) for x, dtype in zip(tensors, dtypes, strict=True)]
-    return operator(*restored, norm=kind_of(norm), weight=norm.weight, eps=norm.eps, **options)
+    weight = norm.weight
+    if round_weights and weight is not None:
+        weight = weight.to(dtypes[0])
+    return operator(*restored, norm=kind_of(norm), weight=weight, eps=norm.eps, **options)
 
 
 def kind_of(norm: nn.Module) -> str:

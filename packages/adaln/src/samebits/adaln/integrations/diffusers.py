@@ -1,8 +1,8 @@
 """Modulation and gated residuals for the blocks of a diffusers transformer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -62,23 +62,48 @@ _NORMS["MiniMaxH3ImageAdaLayerNormOut"] = _NORMS["MiniMaxH3AdaLayerNormOut"]
 
 
 def patch(
-    model: nn.Module, *, rounding: Rounding = "once", grad_order: GradOrder = "tiled"
+    model: nn.Module,
+    *,
+    rounding: Rounding = "once",
+    grad_order: GradOrder = "tiled",
+    round_weights: bool = False,
 ) -> Patch:
     """Replaces the modulated norms and gated residuals of Qwen-Image, MiniMax-H3, Flux or Wan.
 
     Args:
         model: a pipeline's transformer, or one block.
         rounding, grad_order: as for `adaln`. "eager" stays closest to the unpatched model.
+        round_weights: whether to round the norms' weights to the tokens' type, so that float32
+            masters under autocast equal their 16-bit copy. Only MiniMax-H3's norms have weights.
     """
     check_orders(rounding, grad_order)
-    options: dict[str, str] = {"rounding": rounding, "grad_order": grad_order}
+    options: dict[str, Any] = {"rounding": rounding, "grad_order": grad_order}
+    # A second patch needs equal options, so this one is left out where it changes nothing.
+    if round_weights and _has_weighted_norms(model):
+        options["round_weights"] = True
     # Other families have these norms too, and replacing only those would pass for success.
     sites = _sites(model, _BLOCKS, options)
     sites += _sites(model, _NORMS, options) if sites else []
     return install(sites, wanted=f"{', '.join(_BLOCKS)} in {type(model).__name__}")
 
 
-def _sites(model: nn.Module, layouts: dict[str, _Layout], options: dict[str, str]) -> list[Site]:
+def _known(
+    model: nn.Module, layouts: dict[str, _Layout]
+) -> Iterator[tuple[str, nn.Module, _Layout]]:
+    for prefix, module in modules_of(model):
+        # By name, since a version of diffusers may lack a family; sharding makes subclasses.
+        names = [cls.__name__ for cls in type(module).__mro__ if cls.__name__ in layouts]
+        if names:
+            yield prefix, module, layouts[names[0]]
+
+
+def _has_weighted_norms(model: nn.Module) -> bool:
+    known = _known(model, _BLOCKS | _NORMS)
+    norms = (getattr(module, name) for _, module, layout in known for name in layout.norms)
+    return any(list(norm.parameters()) for norm in norms)
+
+
+def _sites(model: nn.Module, layouts: dict[str, _Layout], options: dict[str, Any]) -> list[Site]:
     sites: list[Site] = []
     passed: set[Hashable] = set()
 
@@ -88,12 +113,7 @@ def _sites(model: nn.Module, layouts: dict[str, _Layout], options: dict[str, str
             raise PatchError(f"{name} has an unknown layout: {wanted}")
         passed.add(key)
 
-    for prefix, module in modules_of(model):
-        # By name, since a version of diffusers may lack a family; sharding makes subclasses.
-        names = [cls.__name__ for cls in type(module).__mro__ if cls.__name__ in layouts]
-        if not names:
-            continue
-        layout = layouts[names[0]]
+    for prefix, module, layout in _known(model, layouts):
         if layout.digest is not None:
             known_digest(f"{prefix}forward", type(module), "forward", [layout.digest])
         for method, probe in layout.probes:
