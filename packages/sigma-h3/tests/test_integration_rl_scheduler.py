@@ -189,6 +189,14 @@ def test_a_trajectory_can_be_stored_and_moved(scheduler, device):
     assert stored.select(0, 0).to("meta").steps.is_meta
 
 
+def test_a_pickle_holds_each_value_once(flow):
+    x = torch.ones(8, 4096)
+    with flow.rollout(seeded(range(8))) as trajectory:
+        for timestep in start(flow):
+            flow.step(x, timestep, x)
+    assert len(pickle.dumps(trajectory)) < 1.1 * 3 * STEPS * x.nbytes
+
+
 @pytest.mark.parametrize(
     "convert", [float, torch.clone, torch.Tensor.double, lambda t: t.expand(2)]
 )

@@ -84,7 +84,7 @@ class Rollout:
             rounded = result.next_sample.to(dtype)
             result = self._sde.step(index, latents, velocity, next_sample=rounded)
         self.record(index, latents)
-        rows = zip(velocity.clone(), result.next_sample.clone(), result.logprob, strict=True)
+        rows = zip(*map(_copied_rows, (velocity, result.next_sample, result.logprob)), strict=True)
         for path, row in zip(self.trajectory._paths, rows, strict=True):
             path.actions[index] = Action(*row)
         return result.next_sample
@@ -93,9 +93,13 @@ class Rollout:
         trajectory = self.trajectory
         if not self.has_begun:
             trajectory._sde, trajectory._paths = self._sde, [Path({}, {}) for _ in self._generators]
-        # A copy, since pipelines and their callbacks write latents in place.
-        for path, latent in zip(trajectory._paths, latents.detach().clone(), strict=True):
+        for path, latent in zip(trajectory._paths, _copied_rows(latents), strict=True):
             path.latents[index] = latent
+
+
+def _copied_rows(x: Tensor) -> list[Tensor]:
+    """Pipelines write latents in place. And a view of one copy would pickle the whole batch."""
+    return [row.clone() for row in x.detach()]
 
 
 def _checked_generators(generators: Any) -> list[torch.Generator]:
