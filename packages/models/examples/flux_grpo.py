@@ -92,7 +92,7 @@ def predict(transformer: FluxTransformer2DModel, batch: Transitions, prompts: Pr
     positions = torch.cartesian_prod(torch.arange(1), torch.arange(SIDE), torch.arange(SIDE))
     return transformer(
         hidden_states=latents,
-        timestep=batch.timesteps.to(latents.dtype) / 1000,  # it rounds before it divides
+        timestep=batch.timesteps.to(batch.velocity.dtype) / 1000,  # it rounds before it divides
         encoder_hidden_states=prompts.embeds[batch.samples],
         pooled_projections=prompts.pooled[batch.samples],
         img_ids=positions.to(latents),
@@ -107,7 +107,7 @@ def train(device: str, dtype: torch.dtype, rounds: int, *, patched: bool) -> Ite
         patch(pipeline, on_uncovered="raise")
     transformer = pipeline.transformer
     optimizer = torch.optim.Adam([x for x in transformer.parameters() if x.requires_grad], 2e-2)
-    shuffle = torch.Generator().manual_seed(0)
+    shuffle, is_mixed = torch.Generator().manual_seed(0), dtype is torch.bfloat16
     for number in range(rounds):
         transformer.eval()
         trajectory, rewards = roll_out(pipeline, prompts, seed=number * 2 * GROUP)
@@ -118,7 +118,8 @@ def train(device: str, dtype: torch.dtype, rounds: int, *, patched: bool) -> Ite
         transformer.train()
         ratios = []
         for batch in trajectory.batches(TRAINING_BATCH, shuffle=shuffle):
-            logprob = batch.replay(predict(transformer, batch, prompts)).logprob
+            with torch.autocast(batch.latents.device.type, enabled=is_mixed, dtype=torch.bfloat16):
+                logprob = batch.replay(predict(transformer, batch, prompts)).logprob
             ratio, advantage = (logprob - batch.logprob).exp(), advantages[batch.samples]
             gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             (-gain.mean()).backward()
@@ -131,12 +132,10 @@ def train(device: str, dtype: torch.dtype, rounds: int, *, patched: bool) -> Ite
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--dtype", choices=["bfloat16", "float32"], help="default: float32 on a CPU, else bfloat16"
-    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args(arguments)
-    dtype = getattr(torch, options.dtype or ("float32" if options.device == "cpu" else "bfloat16"))
+    dtype = getattr(torch, options.dtype)
     for patched in (True, False):
         print("Patched:" if patched else "Unpatched:")
         run = train(options.device, dtype, options.rounds, patched=patched)

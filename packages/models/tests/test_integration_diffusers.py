@@ -13,6 +13,7 @@ from samebits.core.testing.patches import (
     output_and_gradients,
 )
 from samebits.models import patch
+from samebits.models.watch import Watch
 
 from .tiny_diffusers import (
     alone,
@@ -52,6 +53,11 @@ def among_other_timesteps(model, given):
         own = shared | {"timestep": given["timestep"][:1]}
         return velocity(model, own), velocity(model, shared)
     return velocity(model, select(given, [1])), velocity(model, given)[[1]]
+
+
+# Training changes the batch as well as the mode, and in the next three it is the batch that makes
+# the control differ: on a CPU, gradients and checkpointing alone don't move PyTorch's bits. They
+# show that the patch still holds in those modes.
 
 
 def in_training(model, given):
@@ -107,6 +113,31 @@ def test_a_velocity_keeps_its_bits(family, change):
     control, model = tiny(family, torch.float32), patched(family, torch.float32)
     assert not torch.equal(*change(control, inputs(control)))
     assert_same_bits(*change(model, inputs(model)))
+
+
+@each_family
+def test_adapters_need_the_patch_themselves(family, monkeypatch):
+    """The control is patched too, except for its adapters, so only they can make it differ."""
+    control, model = (with_lora(patched(family, torch.float32)) for _ in range(2))
+    assert_same_bits(*in_a_batch(model, inputs(model, text=1)))
+    monkeypatch.setattr(Watch, "catch_up", lambda self: None)
+    assert not torch.equal(*in_a_batch(control, inputs(control, text=1)))
+
+
+@each_family
+def test_the_mode_alone_with_the_batch_unchanged(family):
+    """A trainer's autocast is what makes the control differ: it narrows the float32 adapters."""
+
+    def sampled_and_trained(model):
+        given = inputs(with_lora(model, target_modules=["to_q", "to_v"]))
+        with torch.inference_mode():
+            rollout = velocity(model, given)
+        model.train().enable_gradient_checkpointing()
+        with torch.autocast("cpu", torch.bfloat16):
+            return rollout, velocity(model, given).detach()
+
+    assert not torch.equal(*sampled_and_trained(tiny(family)))
+    assert_same_bits(*sampled_and_trained(patched(family)))
 
 
 @each_model
@@ -172,6 +203,17 @@ def test_wan_with_a_timestep_for_each_token():
 
     assert not torch.equal(*by_sample_and_by_token(tiny("wan", torch.float32)))
     assert_same_bits(*by_sample_and_by_token(patched("wan", torch.float32)))
+
+
+@pytest.mark.parametrize("shared", ["timestep", "encoder_hidden_states"])
+@torch.no_grad()
+def test_wan_with_one_input_for_the_whole_batch(shared):
+    """Its pipeline passes one prompt's embeddings as they are, for any number of videos."""
+    model = patched("wan")
+    given = inputs(model) | {"timestep": torch.arange(30.0).repeat(3, 1)}
+    given[shared] = given[shared][[0, 0, 0]]
+    once = given | {shared: given[shared][:1]}
+    assert_same_bits(velocity(model, once), velocity(model, given))
 
 
 @each_family

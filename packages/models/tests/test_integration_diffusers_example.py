@@ -12,5 +12,6 @@ def test_ratios_are_exactly_1_only_when_patched_and_the_reward_rises(device, cap
     runpy.run_path(str(EXAMPLE))["main"](["--device", str(device)])
     patched, unpatched = map(ROUND.findall, capsys.readouterr().out.split("Unpatched:"))
     assert [int(differing) for _, differing in patched] == [0] * 8
-    assert any(int(differing) for _, differing in unpatched)
+    # Once the adapters aren't zero, autocast moves nearly every ratio on any machine.
+    assert all(int(differing) > 24 for _, differing in unpatched[1:])
     assert float(patched[-1][0]) > float(patched[0][0]) + 0.3

@@ -12,7 +12,7 @@ import torch
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.transformers import transformer_flux
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -22,8 +22,10 @@ from samebits.core.patching import PatchError
 from samebits.core.testing import assert_same_bits, normal
 from samebits.core.testing.patches import one_rank_mesh
 from samebits.models import UncoveredWarning, patch
+from samebits.models.diffusers.families import is_kept_in_float32
 from samebits.models.parts.patch_embedding import patch_embedding_part
 
+from . import tiny_models
 from .tiny_diffusers import alone, each_family, inputs, patched, tiny, velocity, with_lora
 
 
@@ -97,6 +99,44 @@ def test_adapters_before_or_after_the_patch_and_peft_wrapper():
         assert_same_bits(velocity(before, given), base)
 
 
+def test_load_lora_weights_before_or_after_the_patch():
+    def loaded(model):
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+        pipeline = diffusers.FluxPipeline(scheduler, *[None] * 5, model)
+        pipeline.load_lora_weights({f"transformer.{x}": y for x, y in weights.items()})
+        return pipeline
+
+    weights = get_peft_model_state_dict(with_lora(tiny(), target_modules=["to_q", "linear"]))
+    before, after = loaded(tiny(dtype=torch.float32)), loaded(patched("flux", torch.float32))
+    patch(before, on_uncovered="raise")
+    adapted = run(before.transformer)
+    assert_same_bits(alone(after.transformer, inputs(after.transformer)), adapted)
+    after.unload_lora_weights()
+    assert_same_bits(run(after.transformer), run(patched("flux", torch.float32)))
+    assert not torch.equal(run(after.transformer), adapted)
+
+
+@pytest.mark.parametrize("family", ["qwen_image", "wan_from_image"])
+@torch.no_grad()
+def test_autocast_inside_the_patch_still_rounds_the_prompt(family):
+    """As when the patch comes after `Accelerator.prepare`."""
+    masters = tiny(family, torch.float32)
+    masters.forward = torch.autocast("cpu", torch.bfloat16)(masters.forward)
+    patch(masters, on_uncovered="raise")
+    assert_same_bits(run(masters), run(patched(family)))
+
+
+def test_a_wrapper_that_also_holds_a_language_model():
+    for names in (["encoder", "transformer"], ["transformer", "encoder"]):
+        models = {"encoder": tiny_models.tiny(), "transformer": tiny()}
+        wrapper = nn.ModuleDict({name: models[name] for name in names})
+        with pytest.raises(PatchError, match="holds both"):
+            patch(wrapper)
+        assert not is_patched(wrapper)
+    patch(nn.ModuleList([diffusers.AutoencoderKL(), models["encoder"]]), on_uncovered="ignore")
+    assert is_patched(models["encoder"])
+
+
 def test_a_subclass_that_passes_its_arguments_on():
     class Passing(diffusers.SD3Transformer2DModel):
         def forward(self, hidden_states, *args, **kwargs):
@@ -123,32 +163,44 @@ def test_copies_and_pickles_stay_patched(family):
     assert_same_bits(run(other), theirs)
 
 
-def test_it_fuses_what_adaln_does_and_goes_beside_that_patch():
+@pytest.mark.parametrize("family", ["qwen_image", "flux", "wan", "minimax_h3", "minimax_h3_image"])
+def test_it_fuses_what_adaln_does(family):
+    model = patched(family)
+    with trace() as records:
+        run(model)
+    assert sum(x.operator == "adaln" for x in records) >= 6
+
+
+def test_beside_adalns_own_patch():
     model = tiny("qwen_image")
-    with patch_adaln(model), patch(model), trace() as records:
+    with patch_adaln(model), patch(model):
         assert_same_bits(run(model), run(patched("qwen_image")))
-    assert {"rope", "rms_norm"} < {x.op for x in records}
-    assert "layer_norm" not in {x.op for x in records}
     assert not is_patched(model)
+    model = tiny("minimax_h3")  # there, that patch would leave the norms' weights unrounded
+    with patch_adaln(model), pytest.raises(PatchError, match="undo that patch first"):
+        patch(model)
 
 
-@pytest.mark.parametrize("family", ["flux", "qwen_image"])
+@each_family
 def test_fsdp_with_float32_masters(family):
     model = patched(family, torch.float32)
     # Otherwise FSDP would round the timesteps and RoPE's tables.
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    kept = {x for name, x in model.named_parameters() if is_kept_in_float32(model, name)}
+    blocks = model.blocks if family == "wan" else model.transformer_blocks
     with one_rank_mesh() as mesh:
-        for module in (*model.transformer_blocks, model):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+        for module in (*blocks, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=kept)
         result = velocity(model, inputs(tiny(family)))
         result.sum().backward()
-        assert model.proj_out.weight.grad.full_tensor().any()
+        assert all(x.grad is not None for x in blocks[0].parameters())
     assert_same_bits(result.detach(), run(patched(family)))
 
 
+@each_family
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
-def test_group_offloading_after_the_patch(level):
-    model, cpu = patched(), torch.device("cpu")
+def test_group_offloading_after_the_patch(family, level):
+    model, cpu = patched(family), torch.device("cpu")
     expected = run(model)
     model.enable_group_offload(cpu, cpu, level, num_blocks_per_group=1)
     assert_same_bits(run(model), expected)

@@ -1,11 +1,13 @@
 """The one call."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from samebits.core.arguments import check_choice
+from samebits.core.patching import PatchError
 from samebits.models.handle import ModelPatch, OnUncovered
 
 
@@ -50,12 +52,28 @@ def _is_from_diffusers(model: Any) -> bool:
                 f"{type(model).__name__}"
             )
         return True
-    for module in model.modules():  # the outermost model decides
-        if _has_base(module, "transformers", "PreTrainedModel"):
-            return False
-        if _has_base(module, "diffusers", "ModelMixin"):
-            return True
+    models = list(_outermost_models(model))
+    from_diffusers = [x for x in models if _has_base(x, "diffusers", "ModelMixin")]
+    if len(from_diffusers) in (0, len(models)):
+        return bool(from_diffusers)
+    from samebits.models.diffusers.families import family_of
+
+    if any(map(family_of, from_diffusers)):
+        raise PatchError(
+            f"this {type(model).__name__} holds both a transformers model and a diffusers "
+            "transformer: pass the one to patch, or each in turn"
+        )
     return False
+
+
+def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+    if _has_base(module, "transformers", "PreTrainedModel") or _has_base(
+        module, "diffusers", "ModelMixin"
+    ):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
 
 
 def _has_base(value: object, package: str, *names: str) -> bool:

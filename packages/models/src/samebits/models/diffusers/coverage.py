@@ -53,7 +53,7 @@ def cover(
         check_setup(transformer)
         fuses = family.fuses_norms and reported is None
         return compose(
-            *([partial(patch_blocks, transformer)] if fuses else []),
+            *([partial(patch_blocks, transformer, round_weights=True)] if fuses else []),
             lambda: install(leaf_sites(transformer, family, dtype), wanted="known layer"),
             partial(forwards, transformer, family),
         )
@@ -102,10 +102,11 @@ def _by_name(transformer: nn.Module, path: str, reasons: dict[nn.Module, str]) -
 
 def _plain_reasons(transformer: nn.Module, family: Family) -> Iterator[tuple[nn.Module, str]]:
     """Those that a twin can't show."""
+    positions = transformer._modules.get(family.positions or "")  # it sees no sample
     for module in transformer.modules():
         if is_quantised(module):
             yield module, QUANTISED
-        elif module is not transformer and has_foreign_forward(module):
+        elif module not in (transformer, positions) and has_foreign_forward(module):
             yield module, FOREIGN
         elif is_attention(module) and (reason := why_left(module, family)) is not None:
             yield module, reason

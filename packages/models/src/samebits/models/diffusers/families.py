@@ -18,6 +18,7 @@ class Family(NamedTuple):
         attend: what its attention modules are to run.
         inputs: gives a small call's arguments, from the config.
         positions: the child that turns positions, which all samples share, into RoPE's tables.
+        reads_prompt: the child that reads the prompt before a projection has rounded it.
         fuses_norms: whether adaln's patch takes its blocks.
     """
 
@@ -26,7 +27,8 @@ class Family(NamedTuple):
     attend: Callable[..., Any]
     inputs: Callable[[Any], dict[str, Any]]
     positions: str | None
-    fuses_norms: bool
+    reads_prompt: str | None = None
+    fuses_norms: bool = True
 
 
 def family_of(module: nn.Module) -> Family | None:
@@ -113,8 +115,6 @@ def _minimax_h3(config: Any) -> dict[str, Any]:
     return inputs | {"audio_hidden_states": _zeros(1, config.audio_in_channels)}
 
 
-# adaln's patch doesn't know SD3's blocks. It would read the weights of H3's norms unrounded, so
-# float32 masters would differ from their 16-bit copy.
 FAMILIES = {
     "QwenImageTransformer2DModel": Family(
         "QwenDoubleStreamAttnProcessor2_0",
@@ -122,19 +122,19 @@ FAMILIES = {
         processors.qwen_image,
         _qwen_image,
         "pos_embed",
-        True,
+        "txt_norm",
     ),
     "FluxTransformer2DModel": Family(
-        "FluxAttnProcessor", "da5af34a7df9", processors.flux, _flux, "pos_embed", True
+        "FluxAttnProcessor", "da5af34a7df9", processors.flux, _flux, "pos_embed"
     ),
     "WanTransformer3DModel": Family(
-        "WanAttnProcessor", "51074d7dac33", processors.wan, _wan, "rope", True
+        "WanAttnProcessor", "51074d7dac33", processors.wan, _wan, "rope", "condition_embedder"
     ),
     "SD3Transformer2DModel": Family(
-        "JointAttnProcessor2_0", "b5070a01df7b", processors.sd3, _sd3, None, False
+        "JointAttnProcessor2_0", "b5070a01df7b", processors.sd3, _sd3, None, fuses_norms=False
     ),
     "MiniMaxH3Transformer3DModel": Family(
-        "MiniMaxH3AttnProcessor", "afedc738f896", processors.minimax_h3, _minimax_h3, "rope", False
+        "MiniMaxH3AttnProcessor", "afedc738f896", processors.minimax_h3, _minimax_h3, "rope"
     ),
     "MiniMaxH3ImageTransformer2DModel": Family(
         "MiniMaxH3ImageAttnProcessor",
@@ -142,6 +142,5 @@ FAMILIES = {
         processors.minimax_h3,
         _minimax_h3_image,
         "rope",
-        False,
     ),
 }

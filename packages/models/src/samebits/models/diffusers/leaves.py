@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from diffusers.models.embeddings import PatchEmbed
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from samebits.core.autocast import autocast_input
 from samebits.core.patching import Site, modules_of
@@ -28,6 +29,8 @@ def leaf_sites(transformer: nn.Module, family: Family, dtype: torch.dtype | None
         )
 
     parts = recognise(transformer, at_sight, lambda x: embedding_part(x) or norm_part(x))
+    if (reader := transformer._modules.get(family.reads_prompt or "")) in parts:
+        parts[reader] = Part(_on_rounded_prompt, {"part": parts[reader]})
     sites = []
     for prefix, module in modules_of(transformer):
         if (part := parts.get(module)) is not None and is_kept_in_float32(transformer, prefix):
@@ -45,6 +48,20 @@ def _in_own_dtype(
     (x,) = in_order(module, args, kwargs)
     with torch.autocast(x.device.type, enabled=False):
         return part.function(module, x, dtype=None, **part.options)
+
+
+def _on_rounded_prompt(
+    module: nn.Module, *args: Any, dtype: torch.dtype | None, part: Part | None, **kwargs: Any
+) -> Any:
+    """The transformer's wrapper can't do this, since accelerate's autocast may begin inside it."""
+
+    def rounded(x: Any) -> Any:  # Wan's timesteps come here too, with one dimension
+        return autocast_input(x) if isinstance(x, Tensor) and x.ndim == 3 else x
+
+    args, kwargs = tree_map(rounded, (args, kwargs))
+    if part is None:
+        return type(module).forward(module, *args, **kwargs)
+    return part.function(module, *args, **kwargs, dtype=dtype, **part.options)
 
 
 def _rounded_positions(module: Any, height: int, width: int) -> Tensor:

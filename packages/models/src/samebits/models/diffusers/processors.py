@@ -114,7 +114,7 @@ def wan(
     """Its norms span all the heads."""
     _refuse_mask(attention_mask)
     context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
-    image = None
+    context, image = context.expand(hidden_states.shape[0], -1, -1), None  # samples may share it
     if attn.add_k_proj is not None:
         start = context.shape[1] - _WAN_TEXT_TOKENS
         image, context = context[:, :start], context[:, start:]

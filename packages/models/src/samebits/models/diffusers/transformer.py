@@ -10,12 +10,10 @@ from torch import Tensor, nn
 from samebits.core.patching import PatchError
 from samebits.models.diffusers.processors import NOT_RIGHT_PADDED, has_inner_padding
 from samebits.models.pointwise import PointwiseWrapper
-from samebits.models.precision import compute_dtype, computing_in, rounded
+from samebits.models.precision import compute_dtype, computing_in
 from samebits.models.refusal import refuse_if
 from samebits.models.watch import Watch
 
-# A norm or a cast reads these before any projection has rounded them.
-_ROUNDED = ("encoder_hidden_states", "encoder_hidden_states_image")
 # diffusers' hooks that only move or cast weights. The others cache, skip or shard.
 _HARMLESS_HOOKS = (
     "group_offloading",
@@ -56,10 +54,8 @@ class TransformerWrapper(PointwiseWrapper):
         if isinstance(mask, Tensor) and mask.ndim == 2:
             refuse_if(has_inner_padding(mask), NOT_RIGHT_PADDED)
         dtype = compute_dtype(latents.new_empty(0, dtype=owner.dtype), self.dtype)
-        changes = {x: rounded(given[x], dtype) for x in _ROUNDED if given.get(x) is not None}
-        named = [changes.pop(name, x) for name, x in zip(self.names, args, strict=False)]
         with computing_in(dtype, latents.device):
-            return super().__call__(run, owner, *named, *args[len(named) :], **kwargs | changes)
+            return super().__call__(run, owner, *args, **kwargs)
 
 
 def check_setup(transformer: Any) -> None:
