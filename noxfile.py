@@ -31,6 +31,7 @@ INTEGRATION_TEST_TOOLS = (
     "peft",
     "transformers[kernels]",
 )
+VERL_IMPORTS = ("codetiming", "omegaconf", "peft", "ray", "tensordict==0.10.*")
 # Tested models that the oldest transformers doesn't have.
 LATER_MODELS = "deepseek_v4 or glm5_next or step3p7"
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
@@ -68,22 +69,17 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def vllm(session: nox.Session) -> None:
-    """The plug-in's tests, in real vLLM on the CPU. Takes `--gpu`."""
-    # Each engine's process imports thousands of modules, so their bytecode is worth compiling.
-    run = (
-        "uv",
-        "run",
-        "--no-dev",
-        "--group=vllm",
-        "--compile-bytecode",
-        f"--python={sys.executable}",
-    )
-    parallel = () if "--gpu" in session.posargs else IN_PARALLEL
-    session.run(
-        *run,
-        *("pytest", "packages/vllm/tests", *parallel, *session.posargs),
-        env={"UV_PROJECT_ENVIRONMENT": str(ROOT / ".nox/vllm"), "VIRTUAL_ENV": None},
-    )
+    """The plug-in's tests in real vLLM, with the torch that it pins. Takes `--gpu`."""
+    on_gpu = "--gpu" in session.posargs
+    with Outside(session, sys.executable) as outside:
+        names = ("core", *USED_BY_MODELS, "models", "vllm")
+        wheels = outside.build("--wheel", *names, cuda="on" if on_gpu else "off")
+        outside.install(*wheels, "vllm==0.35.0", "trl==1.20.*", *TEST_TOOLS, *VERL_IMPORTS)
+        outside.install("--no-deps", "verl==0.9.1")  # it pins an older transformers
+        # Each engine's process imports thousands of modules, so their bytecode is worth keeping.
+        session.env["PYTHONDONTWRITEBYTECODE"] = ""
+        tests = str(PACKAGES["vllm"] / "tests")
+        outside.run("pytest", tests, *(() if on_gpu else IN_PARALLEL), *session.posargs)
 
 
 @nox.session(name="gpu-tests")
@@ -194,7 +190,7 @@ def lower_bounds(session: nox.Session) -> None:
         project = tomllib.loads((RELEASED[name] / "pyproject.toml").read_text())["project"]
         for extra, requirements in project.get("optional-dependencies", {}).items():
             oldest = [requirement.replace(">=", "==") for requirement in requirements]
-            needed = [name, *USED_BY_MODELS] if name == "models" else [name]
+            needed = [name, *USED_BY_MODELS, "sigma-h3"] if name == "models" else [name]
             run_integration_tests(session, needed, oldest, f"{name}/tests/*_{extra}*.py", more)
 
 

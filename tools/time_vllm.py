@@ -23,8 +23,10 @@ LAYERS = {"Qwen3-8B": 36, "Qwen3-30B-A3B": 48, "Qwen3.5": 32}
 MODES = {
     "normal": {},
     "invariant": {"VLLM_BATCH_INVARIANT": "1"},
-    "samebits": {"SAMEBITS_VLLM": "1"},
+    "samebits": {"SAMEBITS_VLLM": "1", "SAMEBITS_BACKEND": "cuda"},
 }
+ON_THIS_MACHINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ON_THIS_MACHINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 RESULT = "result: "
 
 
@@ -66,7 +68,8 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def row(folder: str, mode: str) -> str:
-    environment = os.environ | {"SAMEBITS_VLLM": "0", "VLLM_BATCH_INVARIANT": "0"} | MODES[mode]
+    unset = {"SAMEBITS_VLLM": "0", "VLLM_BATCH_INVARIANT": "0"}
+    environment = os.environ | ON_THIS_MACHINE | unset | MODES[mode]
     command = [sys.executable, __file__, *sys.argv[1:], f"--run={folder}"]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True).stdout
     if RESULT not in printed:  # the invariant mode refuses hybrids; stderr has the reason

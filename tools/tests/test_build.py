@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,9 @@ def test_matmul_builds_without_any_compiler(tmp_path):
     )
     assert result.returncode == 0
     assert "will give the same bits, slowly" in " ".join(result.stderr.split())
+
+
+def test_the_workspace_binds_no_install_into_another_environment():
+    """`uv pip install ./shared` obeys these settings, and would replace the user's torch."""
+    settings = tomllib.loads((PACKAGE.parents[1] / "pyproject.toml").read_text())["tool"]["uv"]
+    assert not settings.keys() & {"constraint-dependencies", "override-dependencies"}

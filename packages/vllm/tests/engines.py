@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from tiny_models import padded, sequences
@@ -34,6 +35,10 @@ def engine(folder, **options):
         CONFIG_MAPPING._extra_content.clear()  # vLLM has put its own classes there
         gc.unfreeze()
         gc.collect()
+
+
+def watch(cls, method):
+    return mock.patch.object(cls, method, autospec=True, side_effect=getattr(cls, method))
 
 
 def requests(prompts, **options):

@@ -26,15 +26,17 @@ STEP = r"ratio from (\S+) to (\S+), largest log-prob difference (\S+), gradient 
 
 
 @contextmanager
-def server(folder, log):
+def server(folder, log, device):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = (
         f"{Path(sys.executable).with_name('vllm')} serve {folder} --host 127.0.0.1 --port {port} "
         "--served-model-name tiny --logprobs-mode processed_logprobs --max-model-len 256 "
-        "--max-num-seqs 4 --max-num-batched-tokens 48 --kv-cache-memory-bytes 8388608 "
+        "--max-num-seqs 4 --max-num-batched-tokens 48 "
         "--gpu-memory-utilization 0.05 --kernel-config.enable_jit_warmup=false"
     )
+    if device.type == "cpu":  # on a GPU, vLLM measures the memory and grows its cache into it
+        command += " --kv-cache-memory-bytes 8388608"
     with (
         log.open("w") as output,
         subprocess.Popen(command.split(), stdout=output, stderr=output) as process,
@@ -50,7 +52,10 @@ def server(folder, log):
 
 def test_concurrent_requests_to_a_server(checkpoint, tmp_path, device):
     folder, prompts = checkpoint("qwen3_5"), sequences(5, 62, 1, 33, 17, 9)
-    with server(folder, tmp_path / "log") as client, ThreadPoolExecutor(len(prompts)) as threads:
+    with (
+        server(folder, tmp_path / "log", device) as client,
+        ThreadPoolExecutor(len(prompts)) as threads,
+    ):
 
         def complete(prompt):
             extra = {"return_token_ids": True, "ignore_eos": True}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from samebits.core.testing import assert_same_bits
 from samebits.models import fingerprint
@@ -21,6 +22,7 @@ def test_logprobs_are_the_trainers(family, checkpoint, device):
     with engine(folder) as llm:
         outputs = generate(llm, mixed_prompts(), temperature=0.7)
         (served,) = llm.apply_model(lambda model: model.fingerprint())
+        llm.llm_engine.vllm_config.__post_init__()  # as an engine in its own process checks again
     trainer, unpatched = load(folder, device), load(folder, device, patched=False)
     sampled = sampled_logprobs(outputs)
     assert_same_bits(sampled, training_logprobs(trainer, outputs, 0.7))
@@ -30,6 +32,14 @@ def test_logprobs_are_the_trainers(family, checkpoint, device):
     assert (close != sampled).float().mean() > 0.5
     assert (close - sampled).abs().median() < 0.05
     assert served != fingerprint(unpatched)
+
+
+def test_mistrals_second_copy_of_the_weights_is_left(checkpoint, device):
+    folder = checkpoint("mistral")
+    save_file({"norm.weight": torch.ones(128)}, f"{folder}/consolidated.safetensors")
+    with engine(folder) as llm:
+        (served,) = llm.apply_model(lambda model: model.fingerprint())
+    assert served == fingerprint(load(folder, device))
 
 
 def test_float16_from_float32_masters(checkpoint, device):
@@ -42,10 +52,10 @@ def test_float16_from_float32_masters(checkpoint, device):
 
 
 def test_overrides_of_the_config_apply(checkpoint, device):
-    rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}
-    rope["rope_parameters"]["original_max_position_embeddings"] = 64
-    folder = checkpoint("qwen3")
-    with engine(folder, hf_overrides=rope) as llm:
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    folder = checkpoint("qwen3", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    rope = {"rope_parameters": yarn | {"rope_theta": 500.0}}
+    with engine(folder, hf_overrides={"rope_parameters": yarn}) as llm:
         (served,) = llm.apply_model(lambda model: model.fingerprint())
     assert served == fingerprint(load(checkpoint("qwen3", **rope), device))
     assert served != fingerprint(load(folder, device))

@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from vllm.v1.core.sched.scheduler import Scheduler
 
+from samebits.core import use_backend
 from samebits.core.testing import assert_same_bits, integers
 
 from .checkpoints import load
-from .engines import OPTIONS, engine, requests, sampled_logprobs, training_logprobs
+from .engines import OPTIONS, engine, requests, sampled_logprobs, training_logprobs, watch
 
 QWEN3 = {"head_dim": 128, "num_attention_heads": 32}
 WIDTHS = {
@@ -21,11 +23,12 @@ WIDTHS = {
     "qwen3_moe": QWEN3 | {"hidden_size": 2048, "num_key_value_heads": 4, "num_experts": 128},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
 }
+# Room for about 15,000 tokens, or a hybrid's 60,000 less its states: too little for them all.
+CACHE_BYTES = {"qwen3": 1 << 27, "qwen3_moe": 1 << 26, "qwen3_5_text": 1 << 28}
 LOAD = {
     "max_model_len": 4096,
     "max_num_seqs": 48,
     "max_num_batched_tokens": 1500,
-    "kv_cache_memory_bytes": 1 << 28,  # too little for them all
     "block_size": None,
     "skip_tokenizer_init": True,
 }
@@ -40,8 +43,8 @@ def mixed_load():
     return requests(prompts, temperature=temperatures, max_tokens=new_tokens), temperatures
 
 
-def in_stock_vllm(folder, batch, path):
-    path.write_bytes(pickle.dumps((OPTIONS | LOAD | {"model": folder}, batch)))
+def in_stock_vllm(options, batch, path):
+    path.write_bytes(pickle.dumps((OPTIONS | options, batch)))
     script = Path(__file__).with_name("stock_vllm.py")
     subprocess.run(
         [sys.executable, script, path], env=os.environ | {"SAMEBITS_VLLM": "0"}, check=True
@@ -63,12 +66,15 @@ def test_ten_thousand_logprobs(family, tmp_path, device):
         trained = [training_logprobs(trainer, [output], t) for output, t in pairs]
         return sampled_logprobs(outputs), torch.cat(trained)
 
-    with engine(folder, **LOAD) as llm:
-        outputs = llm.generate(*batch, use_tqdm=False)
-    sampled, trained = compare(outputs)
+    options = LOAD | {"kv_cache_memory_bytes": CACHE_BYTES[family]}
+    with use_backend("cuda"), watch(Scheduler, "_preempt_request") as preempt:
+        with engine(folder, **options) as llm:
+            outputs = llm.generate(*batch, use_tqdm=False)
+        sampled, trained = compare(outputs)
+    assert preempt.called
     assert len(sampled) >= 10_000
     assert any(x.num_cached_tokens for x in outputs)
     assert_same_bits(sampled, trained)
 
-    sampled, trained = compare(in_stock_vllm(folder, batch, tmp_path / "call"))
+    sampled, trained = compare(in_stock_vllm(options | {"model": folder}, batch, tmp_path / "call"))
     assert (sampled != trained).float().mean() > 0.5

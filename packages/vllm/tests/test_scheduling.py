@@ -1,7 +1,5 @@
 """Whatever vLLM's scheduler does with a request, its tokens and log-probs stay."""
 
-from unittest import mock
-
 import pytest
 import torch
 from tiny_models import sequences
@@ -11,14 +9,10 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from samebits.core.testing import assert_same_bits
 
 from .checkpoints import KINDS, load
-from .engines import engine, generate, mixed_prompts, sampled_logprobs, training_logprobs
+from .engines import engine, generate, mixed_prompts, sampled_logprobs, training_logprobs, watch
 
 # gpt-oss has a window, whose pages are freed, and Kimi Linear the other delta rule.
 CACHES = [*KINDS, "gpt_oss", "kimi_linear"]
-
-
-def watch(cls, method):
-    return mock.patch.object(cls, method, autospec=True, side_effect=getattr(cls, method))
 
 
 def tokens(outputs):
@@ -43,12 +37,14 @@ def test_a_cached_prefix(family, checkpoint, device):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_preemption(family, prefix_caching, checkpoint, device):
     folder = checkpoint(family)
-    few_pages = {"num_gpu_blocks_override": 7, "max_model_len": 64}
+    # A page of 48 tokens holds every backend's state. Each sequence outgrows its first.
+    few_pages = {"block_size": 48, "max_model_len": 64}
+    few_pages["num_gpu_blocks_override"] = 4 if family == "qwen3" else 6
     with (
         engine(folder, **few_pages, enable_prefix_caching=prefix_caching) as llm,
         watch(Scheduler, "_preempt_request") as preempt,
     ):
-        outputs = generate(llm, sequences(30, 28, 27, 29), max_tokens=9)
+        outputs = generate(llm, sequences(46, 44, 45), max_tokens=9)
     assert preempt.called
     assert_same_bits(sampled_logprobs(outputs), training_logprobs(load(folder, device), outputs))
 

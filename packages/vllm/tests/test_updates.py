@@ -2,6 +2,10 @@
 
 import pytest
 import torch
+from vllm.model_executor.model_loader.checkpoint_weight_patch import (
+    CheckpointWeightPatch,
+    load_checkpoint_weight_patches,
+)
 from vllm.model_executor.model_loader.reload import direct
 
 from samebits.core.testing import assert_same_bits
@@ -51,6 +55,18 @@ def test_a_light_sleep_keeps_the_weights(checkpoint, device):
         llm.sleep(level=1)
         llm.wake_up()
         assert_serves(llm, load(folder, device))
+
+
+def test_a_sparse_update_of_tied_weights(checkpoint, device):
+    folder = checkpoint("llama")
+    trainer, places = load(folder, device), torch.tensor([130, 700], device=device)
+    weight = trainer.lm_head.weight.data
+    weight.view(-1)[places] = values = torch.tensor([0.5, -1]).to(weight)
+    names = "model.embed_tokens.weight", "lm_head.weight"
+    patches = [CheckpointWeightPatch(x, weight.shape, weight.dtype, values, places) for x in names]
+    with engine(folder) as llm:
+        llm.apply_model(lambda model: load_checkpoint_weight_patches(model, patches))
+        assert_serves(llm, trainer)
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])

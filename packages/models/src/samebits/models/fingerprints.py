@@ -12,7 +12,7 @@ _TOKENS = 80  # more than a delta rule's chunk
 def fingerprint(model: Any) -> str:
     """A digest of a causal language model's logits for a fixed sequence.
 
-    It changes with the weights, the config, the compute type, a backend and the GPU architecture.
+    It changes with the compute type, a backend, the GPU architecture and the weights it reaches.
     samebits-vllm logs its model's, to compare with the trainer's.
     """
     tokens = probe_tokens(model).to(model.device)

@@ -43,6 +43,9 @@ class ExactModel(nn.Module):
         self.model, self.lm_head = self.served.backbone, self.served.head
         self._parameter_names = dict(self.named_parameters()).keys()
         self._register_caches(vllm_config, device)
+        if options.architecture.startswith(("Mistral", "Mixtral")):
+            # Their repositories hold each weight again, under other names.
+            self.allow_patterns_overrides = ["model*.safetensors", "pytorch_model*.bin"]
         for module in self.modules():
             # A reload would swap the parameters for others, where we write in place.
             vars(module)["_skip_layerwise_reload"] = True
@@ -141,5 +144,8 @@ def _trainers_config(model_class: Any, options: ModelConfig) -> Any:
     )
     if callable(options.hf_overrides):
         return options.hf_overrides(config)
+    rope = dict(getattr(config.get_text_config(), "rope_parameters", None) or {})
     options._apply_dict_overrides(config, options.hf_overrides)
+    if "rope_theta" in rope:  # an override that adds YaRN usually leaves it out
+        config.get_text_config().rope_parameters.setdefault("rope_theta", rope["rope_theta"])
     return config

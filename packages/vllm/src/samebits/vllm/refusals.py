@@ -28,6 +28,8 @@ def _model(config: VllmConfig) -> Iterator[_Check]:
     yield "runner", model.runner_type != "generate", "only generation is covered"
     yield "quantization", model.quantization, f"the weights would be {model.quantization}"
     yield "dtype", model.dtype not in (torch.bfloat16, torch.float16), "use bfloat16 or float16"
+    yield "masked_token_ids", model.masked_token_ids, "it changes even the raw log-probs"
+    yield "load_format", config.load_config.load_format == "mistral", "use transformers' files"
     yield "enable_lora", config.lora_config, "adapters aren't served"
     yield "enable_prompt_embeds", model.enable_prompt_embeds, "prompts must be tokens"
 
@@ -67,6 +69,8 @@ def _execution(config: VllmConfig) -> Iterator[_Check]:
     yield "attention_backend", config.attention_config.backend, theirs
     yield "cpu_offload_gb", offload.uva.cpu_offload_gb, theirs
     yield "offload_group_size", offload.prefetch.offload_group_size, theirs
+    transfer = config.weight_transfer_config
+    yield "weight_transfer_config", transfer and transfer.backend == "sharded_rdt", theirs
     routes = config.aux_output_config.enable_return_routed_experts
     yield "enable_return_routed_experts", routes, theirs
 
@@ -76,5 +80,3 @@ def _execution(config: VllmConfig) -> Iterator[_Check]:
     is_piecewise = compilation.cudagraph_mode == CUDAGraphMode.PIECEWISE
     whole = "graphs must be whole: use FULL_DECODE_ONLY, FULL or NONE"
     yield "compilation_config.cudagraph_mode", is_piecewise, whole
-    is_breakable = compilation.use_breakable_cudagraph or envs.VLLM_USE_BREAKABLE_CUDAGRAPH
-    yield "use_breakable_cudagraph", is_breakable, whole

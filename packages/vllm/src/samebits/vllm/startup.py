@@ -17,6 +17,7 @@ def install() -> None:
 
 
 def _verify_and_update_config(config: VllmConfig) -> None:
+    """vLLM calls it again in the engine's process, with its own defaults filled in."""
     if config.model_config is not None:
         refuse_inexact_options(config)
         _describe_our_model(config)
@@ -36,7 +37,8 @@ def _describe_our_model(config: VllmConfig) -> None:
 def _choose_defaults(config: VllmConfig) -> None:
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE  # a graph replays the eager kernels, with their bits
-    compilation.use_breakable_cudagraph = False
     if compilation.cudagraph_mode in (None, CUDAGraphMode.FULL_AND_PIECEWISE):  # verl's default
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if config.load_config.load_format == "auto":  # which would prefer Mistral's own files
+        config.load_config.load_format = "hf"
     config.parallel_config.enable_batch_sharded_sampling = False

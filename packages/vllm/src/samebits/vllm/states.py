@@ -11,6 +11,7 @@ from torch import Tensor
 from samebits.linattn import StateCache
 from samebits.vllm.served.engine import States
 from samebits.vllm.served.survey import StateShape
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
@@ -28,7 +29,7 @@ _SIZES = ("key_heads", "key_dim", "value_heads", "value_dim")
 
 class StateStep(NamedTuple):
     slots: Tensor
-    offsets: Tensor
+    offsets: Tensor | None
 
 
 class _Views(tuple[Tensor, ...]):
@@ -96,7 +97,12 @@ class StateBuilder(AttentionMetadataBuilder):
         self._empty_new_sequences(step, blocks)
         is_padding = (blocks == _NULL_BLOCK) | (step.seq_lens == 0)
         slots = self.slots[:count].copy_(blocks).masked_fill_(is_padding, -1)
-        return StateStep(slots, step.query_start_loc[: count + 1])
+        # Under FULL, a graph that was captured on single tokens may replay a prefill.
+        graphs_prefill = self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+        is_decode = (
+            step.max_query_len == 1 and step.num_actual_tokens == count and not graphs_prefill
+        )
+        return StateStep(slots, None if is_decode else step.query_start_loc[: count + 1])
 
     def _empty_new_sequences(self, step: CommonAttentionMetadata, blocks: Tensor) -> None:
         """A new sequence's page holds what its last user left."""

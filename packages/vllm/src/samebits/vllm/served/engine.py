@@ -28,7 +28,11 @@ class States(NamedTuple):
     rule: linattn.StateCache
     convolution: Tensor
     slots: Tensor
-    offsets: Tensor
+    offsets: Tensor | None  # None if each sequence has one token, which takes fewer launches
+
+    def rows(self, x: Tensor) -> Tensor:
+        """From `[1, T, ...]` to the operators' layout, or back."""
+        return x.transpose(0, 1) if self.offsets is None else x
 
 
 class RankEngine(NamedTuple):
@@ -61,18 +65,22 @@ class RankEngine(NamedTuple):
         """Every rank runs all the channels: their state is small."""
         if (states := self.states.get(layer)) is None:
             return linattn.causal_conv1d(tokens, weight)
-        return linattn.causal_conv1d(
-            tokens, weight, state=states.convolution, slots=states.slots, cu_seqlens=states.offsets
+        past: dict[str, Any] = {"slots": states.slots, "cu_seqlens": states.offsets}
+        result = linattn.causal_conv1d(
+            states.rows(tokens), weight, state=states.convolution, **past
         )
+        return states.rows(result)
 
     def delta_rule(
         self, layer: nn.Module, rule: str, inputs: tuple[Tensor, ...], options: dict[str, Any]
     ) -> Tensor:
         inputs = tuple(map(self._own_heads, inputs))
         options = self._own_options(options, inputs[2].shape[2])
-        if (states := self.states.get(layer)) is not None:
-            options |= {"cache": states.rule, "slots": states.slots, "cu_seqlens": states.offsets}
-        return self._all_heads(getattr(linattn, rule)(*inputs, **options).output)
+        function = getattr(linattn, rule)
+        if (states := self.states.get(layer)) is None:
+            return self._all_heads(function(*inputs, **options).output)
+        options |= {"cache": states.rule, "slots": states.slots, "cu_seqlens": states.offsets}
+        return self._all_heads(states.rows(function(*map(states.rows, inputs), **options).output))
 
     def _own_heads(self, x: Tensor) -> Tensor:
         return x if self.ranks.size == 1 else x[:, :, self.ranks.share(x.shape[2])]

@@ -97,7 +97,8 @@ class Loader:
 
 
 def _check_tie(given: str, shard: Shard, tensor: Tensor) -> None:
-    if not torch.equal(shard.tensor, tensor.to(shard.tensor)):
+    tensor = tensor.to(shard.tensor)
+    if ((tensor != shard.tensor) & ~tensor.isnan()).any():  # in a sparse update, NaN is no change
         raise ValueError(
             f"weights has {given}, which differs from the weight that the config ties it to: set "
             "tie_word_embeddings to false"
