@@ -12,7 +12,7 @@ from torch.nn import functional
 from samebits.core.patching import computes
 from samebits.models.parts.part import Part, count_inputs, in_order, shapes_of_parameters
 from samebits.models.precision import compute_dtype
-from samebits.norm import gated_rms_norm, layer_norm, rms_norm
+from samebits.norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 _ROWS, _WIDTH = (2, 32), 64  # of the probe; the width where a module doesn't fix one
 _USUAL_EPS = (1e-5, 1e-6)  # some classes have one in their code
@@ -61,8 +61,10 @@ def _norm(
     eps: float,
     weight_offset: float,
     has_bias: bool,
+    residual: Tensor | None = None,
     **kwargs: Any,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
+    """An engine may give a plain RMSNorm the `residual` to add first, and gets the sum too."""
     x, *gate = in_order(module, args, kwargs)
     weight = getattr(module, "weight", None)
     bias = module.bias if has_bias else None
@@ -71,6 +73,8 @@ def _norm(
         "weight_offset": weight_offset,
         "weight_dtype": None if weight is None else compute_dtype(weight, dtype),
     }
+    if residual is not None and kind == "rms":
+        return add_rms_norm(x, residual, weight, **options)
     if kind == "rms":
         return rms_norm(x, weight, bias=bias, **options)
     if kind == "layer":

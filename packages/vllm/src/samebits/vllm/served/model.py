@@ -16,6 +16,7 @@ from samebits.vllm.served.experts import split_experts
 from samebits.vllm.served.loading import Loader
 from samebits.vllm.served.projections import split_head, split_projections
 from samebits.vllm.served.ranks import Ranks
+from samebits.vllm.served.residuals import fuse_residual
 from samebits.vllm.served.shards import Shards
 from samebits.vllm.served.survey import Survey
 
@@ -50,6 +51,8 @@ class ServedModel:
         for state in self.survey.states.values():
             ranks.check_heads(state.value_heads, state.key_heads)
         self.loader = Loader(model, self.backbone_name, self._allocate())
+        for block, norm in self.survey.residuals:
+            fuse_residual(block, norm)
 
     def _allocate(self) -> Shards:
         shards, embedding = Shards(self.device), self.backbone.get_input_embeddings()
