@@ -7,18 +7,18 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-
-from samebits.vllm.model_state import ExactHybridModelState, ExactModelState
-from samebits.vllm.pages import PagedLayer
-from samebits.vllm.served.model import ServedModel
-from samebits.vllm.served.ranks import Ranks
-from samebits.vllm.served.shards import length
-from samebits.vllm.states import StateLayer
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from samebits.vllm.config import trainers_config
+from samebits.vllm.model_state import ExactHybridModelState, ExactModelState
+from samebits.vllm.pages import PagedLayer
+from samebits.vllm.served.model import ServedModel
+from samebits.vllm.served.ranks import Ranks
+from samebits.vllm.states import StateLayer
 
 
 class ExactModel(nn.Module):
@@ -28,16 +28,15 @@ class ExactModel(nn.Module):
         super().__init__()
         options, group = vllm_config.model_config, get_tp_group()
         model_class = getattr(transformers, options.architecture)
+        ranks = Ranks(group.rank_in_group, group.world_size, partial(group.all_gather, dim=-1))
         device = torch.empty(0).device  # vLLM builds a model with its device as the default
         with torch.device("cpu"), set_default_torch_dtype(torch.float32):
             self.served = ServedModel(
                 model_class,
-                _trainers_config(model_class, options),
+                trainers_config(model_class, options),
                 dtype=options.dtype,
                 device=device,
-                ranks=Ranks(
-                    group.rank_in_group, group.world_size, partial(group.all_gather, dim=-1)
-                ),
+                ranks=ranks,
                 max_length=options.max_model_len,
             )
         self.model, self.lm_head = self.served.backbone, self.served.head
@@ -54,18 +53,12 @@ class ExactModel(nn.Module):
         names = {module: name for name, module in self.named_modules()}
         survey, ranks, model = self.served.survey, self.served.ranks, config.model_config
 
-        def own(shape: Any, *fields: str) -> Any:
-            return shape._replace(**{x: length(ranks.share(getattr(shape, x))) for x in fields})
-
         self._paged = {
-            module: (names[module], PagedLayer(own(shape, "heads", "key_heads")))
+            module: (names[module], PagedLayer(shape, ranks))
             for module, shape in survey.attentions.items()
         }
         self._states = {
-            module: (
-                names[module],
-                StateLayer(own(shape, "key_heads", "value_heads"), model.dtype, device),
-            )
+            module: (names[module], StateLayer(shape, ranks, model.dtype, device))
             for module, shape in survey.states.items()
         }
         layers = config.compilation_config.static_forward_context
@@ -135,17 +128,3 @@ def _state_layer(config: VllmConfig) -> StateLayer:
     """vLLM asks once the model is built."""
     layers = config.compilation_config.static_forward_context.values()
     return next(x for x in layers if isinstance(x, StateLayer))
-
-
-def _trainers_config(model_class: Any, options: ModelConfig) -> Any:
-    """Read again, since vLLM edits its copy, and has classes of its own for some."""
-    config = model_class.config_class.from_pretrained(
-        options.hf_config_path or options.model, revision=options.revision, token=options.hf_token
-    )
-    if callable(options.hf_overrides):
-        return options.hf_overrides(config)
-    rope = dict(getattr(config.get_text_config(), "rope_parameters", None) or {})
-    options._apply_dict_overrides(config, options.hf_overrides)
-    if "rope_theta" in rope:  # an override that adds YaRN usually leaves it out
-        config.get_text_config().rope_parameters.setdefault("rope_theta", rope["rope_theta"])
-    return config

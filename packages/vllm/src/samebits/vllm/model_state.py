@@ -3,9 +3,10 @@
 import logging
 from typing import Any
 
-from samebits.vllm.sampler import ExactSampler, replace_prompt_scoring
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from samebits.vllm.sampler import ExactSampler, replace_prompt_scoring
 
 _logger = logging.getLogger("samebits.vllm")
 

@@ -3,9 +3,6 @@
 from typing import Any
 
 import torch
-
-from samebits.vllm.served.engine import Pages
-from samebits.vllm.served.survey import AttentionShape
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import (
@@ -18,12 +15,14 @@ from vllm.v1.attention.backend import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
+from samebits.vllm.served.engine import Pages
+from samebits.vllm.served.ranks import Ranks
+from samebits.vllm.served.survey import AttentionShape
+
 
 class PagedLayer(AttentionLayerBase):
-    """`shape` has this rank's heads."""
-
-    def __init__(self, shape: AttentionShape) -> None:
-        self.shape, self.kv_cache = shape, torch.empty(0)
+    def __init__(self, shape: AttentionShape, ranks: Ranks) -> None:
+        self.shape, self.ranks, self.kv_cache = shape, ranks, torch.empty(0)
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         return PagedBackend
@@ -31,7 +30,7 @@ class PagedLayer(AttentionLayerBase):
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         spec = AttentionSpec(
             block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=self.shape.key_heads,
+            num_kv_heads=self.ranks.own_count(self.shape.key_heads),
             head_size=self.shape.head_size,
             head_size_v=self.shape.head_size,
             dtype=vllm_config.model_config.dtype,

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import torch
-
-from samebits.vllm.architectures import MODEL_CLASSES
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from samebits.vllm.architectures import MODEL_CLASSES
 
 _Check = tuple[str, object, str]  # an option's name, whether it's refused, and why
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-
-from samebits.logprob import sample, selected_logprob
 from vllm.v1.worker.gpu.sample import logprob, prompt_logprob
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+from samebits.logprob import sample, selected_logprob
 
 
 def replace_prompt_scoring() -> None:

@@ -1,9 +1,10 @@
 """Puts our models in the place of vLLM's, and settles an engine's options before it starts."""
 
-from samebits.vllm.architectures import MODEL_CLASSES
-from samebits.vllm.refusals import refuse_inexact_options
 from vllm import ModelRegistry
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from samebits.vllm.architectures import MODEL_CLASSES
+from samebits.vllm.refusals import refuse_inexact_options
 
 _update_config = VllmConfig.try_verify_and_update_config
 

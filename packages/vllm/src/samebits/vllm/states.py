@@ -7,10 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from samebits.linattn import StateCache
-from samebits.vllm.served.engine import States
-from samebits.vllm.served.survey import StateShape
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -23,8 +19,12 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
+from samebits.linattn import StateCache
+from samebits.vllm.served.engine import States
+from samebits.vllm.served.ranks import Ranks
+from samebits.vllm.served.survey import StateShape
+
 _NULL_BLOCK = 0  # what vLLM gives the rows that pad a step
-_SIZES = ("key_heads", "key_dim", "value_heads", "value_dim")
 
 
 class StateStep(NamedTuple):
@@ -40,15 +40,21 @@ class _Views(tuple[Tensor, ...]):
 
 
 class StateLayer(MambaBase):
-    """`shape` has this rank's heads."""
-
     kv_cache: _Views
     mamba_type = MambaAttentionBackendEnum.LINEAR
 
-    def __init__(self, shape: StateShape, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, shape: StateShape, ranks: Ranks, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.rule = shape.rule
-        self.form = {name: getattr(shape, name) for name in _SIZES}
-        self.form |= {"dtype": dtype, "device": device}
+        self.form: dict[str, Any] = {
+            "key_heads": ranks.own_count(shape.key_heads),
+            "key_dim": shape.key_dim,
+            "value_heads": ranks.own_count(shape.value_heads),
+            "value_dim": shape.value_dim,
+            "dtype": dtype,
+            "device": device,
+        }
         self.rule_layout = StateCache.slot_layout(self.rule, **self.form)
         convolution = (shape.conv_width - 1, shape.conv_channels), dtype
         self.shapes, self.dtypes = zip(*self.rule_layout.values(), convolution, strict=True)
@@ -86,11 +92,8 @@ class StateBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> StateStep:
-        step, caches_prefixes = (
-            common_attn_metadata,
-            self.vllm_config.cache_config.enable_prefix_caching,
-        )
-        count = step.num_reqs
+        step, count = common_attn_metadata, common_attn_metadata.num_reqs
+        caches_prefixes = self.vllm_config.cache_config.enable_prefix_caching
         blocks = mamba_get_block_table_tensor(
             step.block_table_tensor[:count], step.seq_lens, self.kv_cache_spec, caches_prefixes, 0
         )[:, 0]

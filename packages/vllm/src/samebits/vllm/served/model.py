@@ -61,17 +61,19 @@ class ServedModel:
         for module in self.backbone.modules():
             if hasattr(module, "is_transposed"):
                 split_experts(module, self.ranks, shards)
-            if derived := module._non_persistent_buffers_set:
-                for name in derived:
-                    setattr(
-                        module, name, torch.empty_like(getattr(module, name), device=self.device)
-                    )
-                self.backbone._init_weights(module)
+            if module._non_persistent_buffers_set:
+                self._compute_buffers(module)
             for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
                 if tensor is not None and tensor.is_meta:
                     shards.allocate_whole(module, name)
         split_head(self.head, embedding if is_tied else None, self.ranks, shards)
         return shards
+
+    def _compute_buffers(self, module: nn.Module) -> None:
+        """Those that follow from the config, as `from_pretrained` does."""
+        for name in module._non_persistent_buffers_set.copy():
+            setattr(module, name, torch.empty_like(getattr(module, name), device=self.device))
+        self.backbone._init_weights(module)
 
     def hidden_states(
         self,

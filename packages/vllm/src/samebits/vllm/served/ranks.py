@@ -24,10 +24,13 @@ class Ranks(NamedTuple):
     def can_split(self, columns: int) -> bool:
         return columns % (_ALIGNMENT * self.size) == 0
 
+    def own_count(self, count: int) -> int:
+        return max(count // self.size, 1)
+
     def share(self, count: int, width: int = 1) -> slice:
         """This rank's part of `count` things of that width. Ranks repeat them if they are fewer."""
         first = self.rank * count // self.size
-        return slice(first * width, (first + max(count // self.size, 1)) * width)
+        return slice(first * width, (first + self.own_count(count)) * width)
 
     def check_heads(self, heads: int, shared_heads: int) -> None:
         """Several heads read each shared one, as queries do keys."""
