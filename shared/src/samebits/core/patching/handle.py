@@ -144,7 +144,9 @@ def compose(*patches: Callable[[], Patch], kind: type[Patch] = Patch) -> Patch:
     The handle has the class `kind`.
     """
     with ExitStack() as parts:
-        handles = [parts.enter_context(patch()) for patch in patches]
+        handles = []
+        for patch in patches:  # before Python 3.12, a comprehension would shift a warning's frame
+            handles.append(parts.enter_context(patch()))
         return kind(_by_name(hold for handle in handles for hold in handle._holds.values()))
 
 
