@@ -34,6 +34,8 @@ INTEGRATION_TEST_TOOLS = (
 VERL_IMPORTS = ("codetiming", "omegaconf", "peft", "ray", "tensordict==0.10.*")
 # Tested models that the oldest transformers doesn't have.
 LATER_MODELS = "deepseek_v4 or glm5_next or step3p7"
+# What an old transformers' own code can't do: a hybrid's mask in one graph, and pickling gpt-oss.
+LATER_ABILITIES = "(one_graph_with_checkpointing and qwen3_next) or (copy_stays_patched and lambda)"
 IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 ROOT = Path(__file__).parent
@@ -185,7 +187,7 @@ def installs(session: nox.Session) -> None:
 def lower_bounds(session: nox.Session) -> None:
     """Each extra's integration tests, on the oldest framework that the extra allows."""
     names, more = split_arguments(session, RELEASED)
-    more = ["-k", f"not ({LATER_MODELS})", *more]
+    more = ["-k", f"not ({LATER_MODELS} or {LATER_ABILITIES})", *more]
     for name in names:
         project = tomllib.loads((RELEASED[name] / "pyproject.toml").read_text())["project"]
         for extra, requirements in project.get("optional-dependencies", {}).items():
@@ -198,7 +200,7 @@ def lower_bounds(session: nox.Session) -> None:
 def with_verl(session: nox.Session) -> None:
     """Patched models, on the transformers that verl's and our extras resolve to."""
     extras = ["samebits-logprob[verl,trl]", "samebits-linattn[transformers]"]
-    options = ["-k", "not test_integration_fla", *session.posargs]
+    options = ["-k", f"not (test_integration_fla or {LATER_ABILITIES})", *session.posargs]
     for name in ("linattn", "models"):
         run_integration_tests(
             session, ["models", *USED_BY_MODELS], extras, f"{name}/tests/*", options
