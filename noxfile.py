@@ -31,7 +31,6 @@ INTEGRATION_TEST_TOOLS = (
     "peft",
     "transformers[kernels]",
 )
-VERL_IMPORTS = ("codetiming", "omegaconf", "peft", "ray", "tensordict==0.10.*")
 # Tested models that the oldest transformers doesn't have.
 LATER_MODELS = "deepseek_v4 or glm5_next or step3p7"
 # What an old transformers' own code can't do: a hybrid's mask in one graph, and pickling gpt-oss.
@@ -73,11 +72,13 @@ def tests(session: nox.Session) -> None:
 def vllm(session: nox.Session) -> None:
     """The plug-in's tests in real vLLM, with the torch that it pins. Takes `--gpu`."""
     on_gpu = "--gpu" in session.posargs
+    workspace = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    (verl,) = workspace["tool"]["uv"]["dependency-metadata"]
     with Outside(session, sys.executable) as outside:
         names = ("core", *USED_BY_MODELS, "models", "vllm")
         wheels = outside.build("--wheel", *names, cuda="on" if on_gpu else "off")
-        outside.install(*wheels, "vllm==0.35.0", "trl==1.20.*", *TEST_TOOLS, *VERL_IMPORTS)
-        outside.install("--no-deps", "verl==0.9.1")  # it pins an older transformers
+        outside.install(*wheels, "vllm==0.35.0", "trl==1.20.*", *TEST_TOOLS, *verl["requires-dist"])
+        outside.install("--no-deps", f"verl=={verl['version']}")  # it pins an older transformers
         # Each engine's process imports thousands of modules, so their bytecode is worth keeping.
         session.env["PYTHONDONTWRITEBYTECODE"] = ""
         tests = str(PACKAGES["vllm"] / "tests")

@@ -1,17 +1,17 @@
 """Runs a weightless twin of a model whose leaves are already replaced, to see what is left."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samebits.core.patching import isolated
+from samebits.core.patching import Site, isolated, modules_of
 from samebits.models.inspection import Inspection
 from samebits.models.leaves import is_quantised
-from samebits.models.pointwise import ARITHMETIC
+from samebits.models.pointwise import ARITHMETIC, PointwiseWrapper
 from samebits.models.twin import weightless_twin
 
 
@@ -38,6 +38,13 @@ class DryRunBase(ABC):
             self.pointwise = dict.fromkeys(model.modules(), True)
         for module, reason in self._findings():
             self.reasons.setdefault(module, reason)
+
+    def pointwise_sites(self, wrapped_apart: Container[nn.Module]) -> Iterator[Site]:
+        """A wrapper for each module with pointwise code, except those that get one of their own."""
+        for prefix, module in modules_of(self.model):
+            if module in self.pointwise and module not in wrapped_apart:
+                wrapper = PointwiseWrapper(has_functions=self.pointwise[module])
+                yield Site(f"{prefix}forward", module, "forward", wrapper, {}, wraps=True)
 
     @abstractmethod
     def _prepare(self, root: Any) -> Callable[[], object]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _TOKENS = 80  # more than a delta rule's chunk
+_STRIDE = 7919  # a prime, which spreads them over the vocabulary
 
 
 @torch.no_grad()
@@ -21,11 +22,8 @@ def fingerprint(model: Any) -> str:
 
 def probe_tokens(model: Any) -> Tensor:
     """From the first half of the vocabulary, since those that stand for images come last."""
-    return (
-        torch.arange(_TOKENS, device="cpu")
-        * 7919
-        % (model.config.get_text_config().vocab_size // 2)
-    )
+    half = model.config.get_text_config().vocab_size // 2
+    return torch.arange(_TOKENS, device="cpu") * _STRIDE % half
 
 
 def digest_of_logits(logits: Tensor) -> str:

@@ -1,6 +1,8 @@
 """A model's patch, and how it reports what it leaves."""
 
 import re
+import sys
+import traceback
 import warnings
 from typing import Literal
 
@@ -29,7 +31,14 @@ def report(uncovered: dict[str, str], action: OnUncovered) -> None:
     message = "these parts may still drift:\n" + "\n".join(f"  {x}" for x in summary(uncovered))
     if action == "raise":
         raise PatchError(message)
-    warnings.warn(message, UncoveredWarning, stacklevel=6)
+    warnings.warn(message, UncoveredWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """Counted from `report`, the first frame that isn't samebits' own."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    return next((at for at, name in enumerate(packages, 1) if name != "samebits"), 1)
 
 
 def summary(uncovered: dict[str, str]) -> list[str]:

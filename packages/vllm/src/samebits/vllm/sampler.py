@@ -32,11 +32,12 @@ class ExactSampler(Sampler):
 
     def __call__(self, logits: Tensor, input_batch: Any) -> Any:
         output = super().__call__(logits, input_batch)
-        temperature: Tensor | float = 1.0
-        if self.reports_processed:
-            logits, temperature = self._processed
+        processed, requested = self._processed
         del self._processed  # the logits are large
         if (report := output.logprobs_tensors) is not None:
+            temperature: Tensor | float = 1.0
+            if self.reports_processed:  # a greedy request is scored at 1
+                logits, temperature = processed, requested.where(requested != 0, 1)
             if self.reports_logits:
                 scores = (report.logprobs.T / temperature).T
             else:
@@ -84,7 +85,7 @@ class ExactSampler(Sampler):
         is_read = (return_logprobs and self.reports_processed) or self.return_sampling_mask
         if is_read and (top_k is not None or top_p is not None):
             logits = _above(logits, drawn.cutoff)
-        self._processed = logits, temperature.where(temperature != 0, 1)
+        self._processed = logits, temperature
         # A row with a NaN has no token. It keeps its NaN log-prob, but vLLM must embed something.
         return drawn.tokens.clamp(min=0), logits
 

@@ -144,9 +144,7 @@ def compose(*patches: Callable[[], Patch], kind: type[Patch] = Patch) -> Patch:
     The handle has the class `kind`.
     """
     with ExitStack() as parts:
-        handles = []
-        for patch in patches:  # before Python 3.12, a comprehension would shift a warning's frame
-            handles.append(parts.enter_context(patch()))
+        handles = [parts.enter_context(patch()) for patch in patches]
         return kind(_by_name(hold for handle in handles for hold in handle._holds.values()))
 
 

@@ -15,7 +15,6 @@ from samebits.core.patching import (
     Site,
     compose,
     install,
-    modules_of,
     patched_methods,
 )
 from samebits.models.diffusers.attention import is_attention, why_left
@@ -25,7 +24,6 @@ from samebits.models.diffusers.leaves import leaf_sites
 from samebits.models.diffusers.transformer import TransformerWrapper, check_setup
 from samebits.models.handle import ModelPatch, OnUncovered, report
 from samebits.models.leaves import FOREIGN, QUANTISED, has_foreign_forward, is_quantised
-from samebits.models.pointwise import PointwiseWrapper
 from samebits.models.watch import Watch
 
 
@@ -62,7 +60,7 @@ def cover(
         run = DryRun(transformer, family, dtype)
         reasons = run.reasons | dict(_plain_reasons(transformer, family))
         uncovered.update(_by_name(transformer, models[transformer], reasons))
-        sites = list(_pointwise_sites(transformer, run))
+        sites = list(run.pointwise_sites({transformer}))
         if reported is None:  # an extension is undone with this, so it can't hold it itself
             known = frozenset(_by_name(transformer, "", reasons))
             extend = partial(cover, dtype=dtype, on_uncovered=on_uncovered, reported=known)
@@ -102,7 +100,7 @@ def _by_name(transformer: nn.Module, path: str, reasons: dict[nn.Module, str]) -
 
 def _plain_reasons(transformer: nn.Module, family: Family) -> Iterator[tuple[nn.Module, str]]:
     """Those that a twin can't show."""
-    positions = transformer._modules.get(family.positions or "")  # it sees no sample
+    positions = family.positions_in(transformer)
     for module in transformer.modules():
         if is_quantised(module):
             yield module, QUANTISED
@@ -110,13 +108,6 @@ def _plain_reasons(transformer: nn.Module, family: Family) -> Iterator[tuple[nn.
             yield module, FOREIGN
         elif is_attention(module) and (reason := why_left(module, family)) is not None:
             yield module, reason
-
-
-def _pointwise_sites(transformer: nn.Module, run: DryRun) -> Iterator[Site]:
-    for prefix, module in modules_of(transformer):
-        if module in run.pointwise and module is not transformer:
-            wrapper = PointwiseWrapper(has_functions=run.pointwise[module])
-            yield Site(f"{prefix}forward", module, "forward", wrapper, {}, wraps=True)
 
 
 def _transformer_site(transformer: nn.Module, run: DryRun, watch: Watch) -> Site:

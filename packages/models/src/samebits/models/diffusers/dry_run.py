@@ -32,7 +32,7 @@ class DryRun(DryRunBase):
         self.seen.run(partial(root, **self.family.inputs(root.config)))
 
     def _findings(self) -> Iterator[tuple[nn.Module, str]]:
-        positions = self.model._modules.get(self.family.positions or "")  # it sees no sample
+        positions = self.family.positions_in(self.model)
         return (finding for finding in super()._findings() if finding[0] is not positions)
 
     def _rounded_parameters(self, module: nn.Module) -> Iterator[Tensor]:

@@ -30,6 +30,10 @@ class Family(NamedTuple):
     reads_prompt: str | None = None
     fuses_norms: bool = True
 
+    def positions_in(self, transformer: nn.Module) -> nn.Module | None:
+        """It sees no sample, so whatever it runs can't make one drift."""
+        return transformer._modules.get(self.positions or "")
+
 
 def family_of(module: nn.Module) -> Family | None:
     """By name, since a version of diffusers may lack a family; sharding makes subclasses."""

@@ -11,7 +11,7 @@ from samebits.attention import attention
 from samebits.linattn.integrations.samples import KEYWORD
 from samebits.models.precision import rounded
 from samebits.models.refusal import refuse_if
-from samebits.models.transformers.engine import ENGINE
+from samebits.models.transformers.engine import ENGINE, Engine
 from samebits.models.transformers.masks import (
     Layout,
     UnsupportedAttentionError,
@@ -45,7 +45,8 @@ def attend(
         raise UnsupportedAttentionError("it has dropout: set the config's attention_dropout to 0")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise UnsupportedAttentionError("it isn't causal")
-    engine, layout = keywords.get(ENGINE), None
+    engine: Engine | None = keywords.get(ENGINE)
+    layout = None
     if engine is None and attention_mask is not None:
         layout = read_layout(attention_mask, query.shape[2])
     if INSPECTED in keywords:

@@ -23,7 +23,6 @@ from samebits.linattn.integrations.transformers import is_patched_layer
 from samebits.linattn.integrations.transformers import patch as patch_delta_rules
 from samebits.models.handle import ModelPatch, OnUncovered, report
 from samebits.models.leaves import FOREIGN, QUANTISED, has_foreign_forward, is_quantised
-from samebits.models.pointwise import PointwiseWrapper
 from samebits.models.trainers import imported_trainers, patch_trainer
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
 from samebits.models.transformers.delta_rule import delta_rule_sites
@@ -56,7 +55,8 @@ def cover(
         reasons = run.reasons | dict(_plain_reasons(model, run))
         uncovered.update((name, reasons[x]) for x, name in names.items() if x in reasons)
         report({x: uncovered[x] for x in uncovered if x not in (reported or ())}, on_uncovered)
-        sites = [*delta_rule_sites(model), *_pointwise_sites(model, run)]
+        wrapped_apart = {x for _, x in backbones_of(model)} | {*filter(is_patched_layer, names)}
+        sites = [*delta_rule_sites(model), *run.pointwise_sites(wrapped_apart)]
         if reported is None:  # an extension is undone with these, so it can't hold them itself
             extend = partial(
                 cover, dtype=dtype, on_uncovered=on_uncovered, reported=frozenset(uncovered)
@@ -104,14 +104,6 @@ def _plain_reasons(model: nn.Module, run: DryRun) -> Iterator[tuple[nn.Module, s
                 yield module, "caps its logits, which a trainer's fused head rounds differently"
             if getattr(getattr(head, "bias", None), "dtype", None) is torch.float32:
                 yield head, "has a float32 bias, which a trainer's fused head doesn't round"
-
-
-def _pointwise_sites(model: nn.Module, run: DryRun) -> Iterator[Site]:
-    backbones = [backbone for _, backbone in backbones_of(model)]
-    for prefix, module in modules_of(model):
-        if module in run.pointwise and module not in backbones and not is_patched_layer(module):
-            wrapper = PointwiseWrapper(has_functions=run.pointwise[module])
-            yield Site(f"{prefix}forward", module, "forward", wrapper, {}, wraps=True)
 
 
 def _backbone_sites(model: nn.Module, run: DryRun, watch: Watch) -> Iterator[Site]:

@@ -69,14 +69,6 @@ class DryRun(DryRunBase):
 
     def _findings(self) -> Iterator[tuple[nn.Module, str]]:
         yield from super()._findings()
-        for twin in self.seen.random:
-            yield self.real[twin], "draws random numbers in training, as dropout does"
-        for twin, names in self.seen.unpromised.items():
-            listed = ", ".join(sorted(names))
-            yield self.real[twin], f"runs PyTorch's {listed}, whose bits may follow the batch"
-        for twin in self.seen.uses_own_parameter:
-            if any(x.dtype is torch.float32 for x in self.real[twin].parameters(recurse=False)):
-                yield self.real[twin], "uses a float32 parameter unrounded, unlike a 16-bit copy"
         for twin in self.seen.ran if self.is_complete else ():
             for child in twin.children():
                 if isinstance(child, PreTrainedModel) and child not in self.seen.ran:

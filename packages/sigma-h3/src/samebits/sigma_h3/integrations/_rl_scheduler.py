@@ -106,7 +106,7 @@ class RLScheduler:
             raise RuntimeError(
                 f"all {len(self.timesteps)} steps are taken: call set_timesteps to start again"
             )
-        if index is not None and _is_view_of(timestep, self.timesteps[index]):
+        if index is not None and is_view_of(timestep, self.timesteps[index]):
             return index
         value, schedule = _number(timestep), self.timesteps.tolist()
         if value not in schedule:
@@ -125,7 +125,7 @@ class RLScheduler:
         return index
 
 
-def _is_view_of(timestep: float | Tensor, element: Tensor) -> bool:
+def is_view_of(timestep: float | Tensor, element: Tensor) -> bool:
     """A pipeline passes elements of `timesteps`, which this knows without waiting for the GPU."""
     return (
         isinstance(timestep, Tensor)

@@ -19,7 +19,7 @@ from torch import Tensor
 from samebits import sigma_h3
 from samebits.core.arguments import FLOATS
 from samebits.core.patching import Patch, Site, install, known_digest
-from samebits.sigma_h3.integrations._rl_scheduler import RLScheduler
+from samebits.sigma_h3.integrations._rl_scheduler import RLScheduler, is_view_of
 
 __all__ = [
     "FlowMatchRLScheduler",
@@ -211,7 +211,6 @@ def _index(scheduler: Any, timestep: float | Tensor, form: str) -> int | None:
 def _equals(timestep: float | Tensor, expected: Tensor) -> bool:
     if not isinstance(timestep, Tensor):
         return timestep == expected.item()
-    # A pipeline passes elements of `timesteps`, which are recognised without waiting for the GPU.
-    return timestep.ndim == 0 and (
-        timestep.data_ptr() == expected.data_ptr() or timestep.item() == expected.item()
+    return is_view_of(timestep, expected) or (
+        timestep.ndim == 0 and timestep.item() == expected.item()
     )
