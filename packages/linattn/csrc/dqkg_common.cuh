@@ -4,6 +4,7 @@
 // row is a channel and its column a token. Decays and cumulative sums then stay within a warp.
 #pragma once
 
+#include "backward.h"
 #include "core_matrices.cuh"
 #include "decays.cuh"
 

@@ -1,5 +1,6 @@
 // The last, elementwise kernels of the backward pass: through GDN-2's w and the fused gate, and the
 // padding's gradients.
+#include "backward.h"
 #include "dispatch.cuh"
 #include "inputs.cuh"
 

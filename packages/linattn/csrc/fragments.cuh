@@ -1,7 +1,7 @@
 // Matrices in registers, in the layouts of the tensor cores, and elementwise arithmetic on them.
 #pragma once
 
-#include "linattn.h"
+#include "cache.h"
 #include "samebits/memory.cuh"
 #include "samebits/reduce.cuh"
 #include "samebits/sm90/warpgroup.cuh"
