@@ -30,7 +30,8 @@ def server(folder, log, device):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = (
-        f"{Path(sys.executable).with_name('vllm')} serve {folder} --host 127.0.0.1 --port {port} "
+        f"{sys.executable} -m vllm.entrypoints.cli.main serve {folder} "
+        f"--host 127.0.0.1 --port {port} "
         "--served-model-name tiny --logprobs-mode processed_logprobs --max-model-len 256 "
         "--max-num-seqs 4 --max-num-batched-tokens 48 "
         "--gpu-memory-utilization 0.05 --kernel-config.enable_jit_warmup=false"
