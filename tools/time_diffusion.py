@@ -4,6 +4,7 @@ Each has a real model's widths and random bfloat16 weights. `--tiny` tries it on
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,7 @@ from samebits.core.bench.clock import Clock
 from samebits.models import patch
 from samebits.models.diffusers.families import is_kept_in_float32
 
-SAMPLES, REPEATS = 5, 5
+SAMPLES, SAMPLE_MICROSECONDS = 5, 100_000
 
 
 def random(*shape: int) -> Tensor:
@@ -97,11 +98,13 @@ def measure(run: Any, clock: Clock) -> str:
         outputs = tree_leaves(run())
         torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
 
-    samples, repeats = (SAMPLES, REPEATS) if clock.on_gpu else (1, 1)
     cells = []
     for call in (run, both):
-        clock.wall_time(call, repeats)  # compiles and plans
-        microseconds = statistics.median(clock.wall_time(call, repeats) for _ in range(samples))
+        call()  # compiles and plans
+        microseconds = clock.wall_time(call, 1)
+        if clock.on_gpu:
+            repeats = math.ceil(SAMPLE_MICROSECONDS / microseconds)
+            microseconds = statistics.median(clock.wall_time(call, repeats) for _ in range(SAMPLES))
         cells.append(f"{microseconds / 1e3:.2f}")
     memory = f"{clock.peak_bytes(both) / 2**20:.0f}" if clock.on_gpu else ""
     with trace() as records:

@@ -1,5 +1,6 @@
 """Each family: it stays the same model, and loses its drift."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -154,7 +155,9 @@ def test_rollout_equals_training_in_16_bits(family, device):
 def test_real_widths_past_2048_tokens(family, named):
     model = build(family, torch.bfloat16, "cuda")
     given = inputs(model, side=45, text=200)
-    assert not all(torch.equal(*change(model, given)) for change in CHANGES[:-1])
+    control = copy.deepcopy(model)  # the last change adds adapters, without which Flux may agree
+    assert not all(torch.equal(*change(control, given)) for change in CHANGES)
+    del control
     expected = output_and_input_gradients(model, given)
     with patch(model, on_uncovered="raise"), use_backend(named), trace() as records:
         assert_agree(output_and_input_gradients(model, given), expected, 0.05)

@@ -82,12 +82,15 @@ def test_the_trl_example(patched, checkpoint, device):
         not patched
     )
     small_cache = {"VLLM_CPU_KVCACHE_SPACE": "1"} if device.type == "cpu" else {}
-    printed = subprocess.check_output(
+    example = subprocess.run(
         [sys.executable, EXAMPLE, *options.split()],
         env=os.environ | small_cache,
+        stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+    printed = example.stdout
+    assert example.returncode == 0, printed
     assert printed.count("samebits is on") == 1
     found = [tuple(map(float, line)) for line in re.findall(STEP, printed)]
     assert len(found) == steps

@@ -37,7 +37,8 @@ LOAD = {
 def mixed_load():
     """64 requests, in groups of 4 that share a prompt. Some cross attention's segments."""
     lengths = [1, 17, 63, 64, 200, 511, 900, 1000, 1023, 1025, 1500, 1700, 1990, 2048, 2500, 3000]
-    prompts = [1 + integers((n,), at, high=32000) for at, n in enumerate(lengths)] * 4
+    distinct = [1 + integers((n,), at, high=32000) for at, n in enumerate(lengths)]
+    prompts = [x for x in distinct for _ in range(2)] * 2  # a neighbour's pages are still cached
     temperatures = [(0.7, 1.0, 1.2)[at % 3] for at in range(len(prompts))]
     new_tokens = [100 + 2 * at for at in range(len(prompts))]
     return requests(prompts, temperature=temperatures, max_tokens=new_tokens), temperatures
