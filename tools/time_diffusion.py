@@ -90,7 +90,7 @@ def build(block: Block, sizes: dict[str, int]) -> Any:
 
 
 def measure(run: Any, clock: Clock) -> str:
-    """Forward keeps what backward needs. Memory is the peak of both, beyond weights and inputs."""
+    """Memory is the peak of forward with backward, beyond weights and inputs."""
     inputs = [x for x in tree_leaves(run.args) if isinstance(x, Tensor) and x.requires_grad]
     leaves = [*inputs, *run.func.parameters()]
 
@@ -99,7 +99,7 @@ def measure(run: Any, clock: Clock) -> str:
         torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
 
     cells = []
-    for call in (run, both):
+    for call in (torch.no_grad()(lambda: run()), run, both):
         call()  # compiles and plans
         microseconds = clock.wall_time(call, 1)
         if clock.on_gpu:
@@ -123,8 +123,10 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("torch sees no GPU; pass --tiny to try this on the CPU")
     device = torch.device("cpu" if options.tiny else "cuda")
     clock = Clock(device)
-    print("| Block | Tokens | | Forward, ms | With backward, ms | Memory, MiB | Backends |")
-    print("|---|--:|---|--:|--:|--:|---|")
+    print(
+        "| Block | Tokens | | Rollout, ms | Training's forward | With backward | MiB | Backends |"
+    )
+    print("|---|--:|---|--:|--:|--:|--:|---|")
     for name in options.blocks or BLOCKS:
         block = BLOCKS[name]._replace(tokens=8, text=4) if options.tiny else BLOCKS[name]
         sizes = {"num_attention_heads": 1} | TINY.get(name, {}) if options.tiny else {}

@@ -59,3 +59,11 @@ def test_overrides_of_the_config_apply(checkpoint, device):
         (served,) = llm.apply_model(lambda model: model.fingerprint())
     assert served == fingerprint(load(checkpoint("qwen3", **rope), device))
     assert served != fingerprint(load(folder, device))
+
+
+@pytest.mark.parametrize(("family", "neutral"), [("qwen3_moe", 1), ("gemma3_text", 0)])
+def test_dummy_weights_leave_norms_neutral_as_in_vllms_own_models(family, neutral, checkpoint):
+    with engine(checkpoint(family), load_format="dummy", enforce_eager=True) as llm:
+        (weights,) = llm.apply_model(lambda model: dict(model.named_parameters()))
+    constant = {name for name, x in weights.items() if (x == neutral).all()}
+    assert constant == {name for name in weights if "norm" in name} != set()

@@ -17,5 +17,6 @@ def autocast_input(value: Any) -> Any:
     if isinstance(value, Tensor) and value.dtype in FLOATS:
         device_type = value.device.type
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            return value.to(torch.get_autocast_dtype(device_type))
+            dtype = torch.get_autocast_dtype(device_type)
+            return value if value.dtype is dtype else value.to(dtype)  # `to` takes a microsecond
     return value

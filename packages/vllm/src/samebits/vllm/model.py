@@ -13,6 +13,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from samebits.core.patching import patched_methods
 from samebits.vllm.config import trainers_config
 from samebits.vllm.model_state import ExactHybridModelState, ExactModelState
 from samebits.vllm.pages import PagedLayer
@@ -48,6 +49,7 @@ class ExactModel(nn.Module):
         for module in self.modules():
             # A reload would swap the parameters for others, where we write in place.
             vars(module)["_skip_layerwise_reload"] = True
+            _keep_dummy_norm_neutral(module)
 
     def _register_caches(self, config: VllmConfig, device: torch.device) -> None:
         names = {module: name for name, module in self.named_modules()}
@@ -122,6 +124,13 @@ class ExactHybridModel(ExactModel):
         """Each buffer is copied whole."""
         _, layer = next(iter(self._states.values()))
         return dict.fromkeys(kinds, (get_temporal_copy_spec,) * len(layer.shapes))
+
+
+def _keep_dummy_norm_neutral(module: Any) -> None:
+    """As vLLM's own are under `load_format="dummy"`, so that both models route tokens alike."""
+    options = getattr(patched_methods(module).get("forward"), "options", {})
+    if "weight_offset" in options and getattr(module, "weight", None) is not None:
+        module.weight.dummy_weight_value = 1 - options["weight_offset"]
 
 
 def _state_layer(config: VllmConfig) -> StateLayer:
