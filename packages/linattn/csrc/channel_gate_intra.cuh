@@ -82,7 +82,7 @@ struct IntraSums {
 // On entry the stage holds q and k, and for GDN-2, b in float16 in k_erase's tiles. Without kUsesQ
 // it has no q, and the compiler removes that arithmetic.
 template <typename T, Rule kRule, bool kUsesQ>
-__device__ __forceinline__ void channel_gate_intra(Stage<kRule>& stage,
+__device__ __forceinline__ void channel_gate_intra(KeyStage<kRule>& stage,
                                                    ProducerStorage<kRule>& scratch, float scale,
                                                    int width) {
   constexpr bool kHasBeta = kRule != Rule::kGdn2;

@@ -60,6 +60,16 @@ struct Saved {
   char* v_new;   // [V, kChunk]
 };
 
+constexpr int kMaxPreparedSequences = 32;  // one for each lane of a warp
+
+// Scratch for a call with few heads, whose chunks are prepared on other SMs than those that scan.
+struct Prepared {
+  char* chunks;  // [count, heads, prepared_bytes]
+  int* ready;    // [count, heads]
+  int count;     // a bound on the call's chunks, and one more for each sequence
+  int tune;
+};
+
 // A scan over each sequence's chunks. In the backward scan, each tensor is a gradient.
 struct ScanParams {
   float* state_in;          // with a cache, its pool of states
@@ -68,6 +78,7 @@ struct ScanParams {
   TokenTensor input, output;
   Saved saved;
   Checkpoints checkpoints;
+  Prepared prepared;
 };
 
 struct Cache;
@@ -75,5 +86,11 @@ struct Cache;
 void plan(const Call& call, const Checkpoints& checkpoints, Stream stream);
 void scan_forward(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream);
 void scan_backward(const Call& call, const ScanParams& scan, Stream stream);
+
+// Those two call these if they are given `scan.prepared`.
+void prepared_scan_forward(const Call& call, const Cache& cache, const ScanParams& scan,
+                           Stream stream);
+void prepared_scan_backward(const Call& call, const ScanParams& scan, Stream stream);
+int prepared_bytes(Rule rule, bool normalize);
 
 }  // namespace samebits::linattn

@@ -1,7 +1,6 @@
 // The scan kernel, forward and backward. A `Step` supplies the consumers' arithmetic.
 //
-// Grid: one CTA for each work tile (a sequence and a head), or one for several short ones. In
-// decode, one more CTA for each sequence appends its new row to the cache.
+// Grid: one CTA for each work tile (a sequence and a head), or one for several short ones.
 //
 // Warpgroups 0 and 1, the consumers: each keeps 64 rows of the V x K state in registers, and takes
 // them through the chunks in order.
@@ -46,7 +45,7 @@ struct ScanStorage {
   WorkList work_list;
 
   __device__ __forceinline__ StatePrefetchBuffer& prefetch_buffer() {
-    static_assert(sizeof(StatePrefetchBuffer) * 4 * kConsumers <= sizeof(CommonStage));
+    static_assert(sizeof(StatePrefetchBuffer) * 4 * kConsumers <= sizeof(Stage<kRule>));
     return reinterpret_cast<StatePrefetchBuffer*>(&stages[kStages - 1])[thread_index() / 32];
   }
 };
@@ -61,9 +60,15 @@ __device__ __forceinline__ void produce(ScanStorage<kRule>& smem, PipelineState 
       if (pipe.count % ScanTraits<kRule>::kProducers != producer) continue;
       const int step = Step::kBackward ? work.chunks - 1 - done : done;
       const auto acquire_stage = [&] { smem.pipeline.producer_acquire(pipe); };
+      const auto prefetch = [&] {
+        const int ahead = done + scan.prepared.tune;
+        if (ahead == done || ahead >= work.chunks) return;
+        prefetch_inputs<kRule>(call, scan.input, work,
+                               Step::kBackward ? work.chunks - 1 - ahead : ahead, true, Step::kUsesQ, !Step::kBackward);
+      };
       produce_stage<T, kRule, Step>(smem.stages[pipe.index()], smem.producers[producer], call,
                                     cache, scan.input, work, step, schedule.value_tiles,
-                                    acquire_stage);
+                                    acquire_stage, prefetch);
       smem.pipeline.producer_commit(pipe);
     }
   }
@@ -128,18 +133,6 @@ __device__ __forceinline__ void consume(ScanStorage<kRule>& smem, PipelineState 
   }
 }
 
-// Zeroes what no producer writes: the upper triangles, and channels past a narrow head's.
-template <Rule kRule>
-__device__ __forceinline__ void clear(Stage<kRule>& stage) {
-  for (int at = thread_index(); at < kChunk * 8; at += ScanTraits<kRule>::kThreads) {
-    stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
-    if constexpr (kRule != Rule::kGdn) {
-      stage.k_erase_tiles()[0].vectors[at] = stage.k_erase_tiles()[1].vectors[at] = uint4{};
-      if (at < kMaxHeadDim) stage.decay[at] = 0;
-    }
-  }
-}
-
 template <typename T, Rule kRule, typename Step>
 __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
     scan_kernel(const __grid_constant__ Call call, const __grid_constant__ Cache given_cache,
@@ -147,12 +140,9 @@ __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
                 const __grid_constant__ Schedule schedule) {
   using Traits = ScanTraits<kRule>;
   const Cache cache = Step::kBackward ? Cache{} : given_cache;
-  if (kWritesOutput<Step> && blockIdx.x >= schedule.ctas) {
-    return append_token<T>(call, cache, blockIdx.x - schedule.ctas, schedule.length_readers);
-  }
   ScanStorage<kRule>& smem = shared_storage<ScanStorage<kRule>>();
   smem.work_list.read(call, cache, scan, schedule);
-  for (Stage<kRule>& stage : smem.stages) clear(stage);
+  for (Stage<kRule>& stage : smem.stages) clear<Traits::kThreads>(stage);
   if (thread_index() < Traits::kStages) {
     smem.pipeline.init(thread_index(), kWarpgroupThreads, kWarpgroupThreads * schedule.value_tiles);
   }
@@ -163,8 +153,6 @@ __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
   if (warpgroup >= kConsumers) {
     warpgroup_reg_realloc<Traits::kRegisters, Traits::kProducerRegisters>();
     produce<T, kRule, Step>(smem, pipe, warpgroup - kConsumers, call, cache, scan, schedule);
-    if (kWritesOutput<Step> && warpgroup == kConsumers)
-      smem.work_list.increment_lengths(cache, schedule);
   } else {
     warpgroup_reg_realloc<Traits::kRegisters, Traits::kConsumerRegisters>();
     if (warpgroup < schedule.value_tiles)
@@ -174,12 +162,11 @@ __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
 
 template <typename Step>
 void launch_scan(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
-  const Schedule schedule = make_schedule(call, cache, stream);
+  const Schedule schedule = make_schedule(call, stream);
   if (schedule.work_tiles == 0) return;
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
-    const int append_ctas = schedule.length_readers ? call.sizes.sequences : 0;
-    const Grid grid{schedule.ctas + append_ctas, ScanTraits<kRule>::kThreads,
+    const Grid grid{schedule.ctas, ScanTraits<kRule>::kThreads,
                     sizeof(ScanStorage<kRule>)};
     launch(scan_kernel<decltype(type), kRule, Step>, grid, stream, call, cache, scan, schedule);
   });

@@ -21,16 +21,8 @@ struct BackwardStep {
         multiply_and_decay_state<T>(grad_state, grad_state_operand, stage.k_tiles, stage, context);
     SmemTile& io_tile = stage.v_tiles[context.consumer];
     if constexpr (kRule == Rule::kGdn) {
-      // As a high and a low part: one rounding here would be most of the error in the initial
-      // state's gradient.
       OperandTile high, low;
-#pragma unroll
-      for (int b = 0; b < 4; ++b) {
-        const AccFragment exact =
-            upcast<T>(io_tile.load_transposed(b, warp())) * broadcast_columns(stage.q_scale, b);
-        high.frag[b] = downcast<T>(exact);
-        low.frag[b] = downcast<T>(exact + -upcast<T>(high.frag[b]));
-      }
+      scale_grad_output<T>(high, low, io_tile, stage);
       warpgroup_arrive(high, low, left, right);
       grad_state.issue_accumulate<T>(high, stage.q_tiles);
       grad_state.issue_accumulate<T>(low, stage.q_tiles);
@@ -68,6 +60,7 @@ struct BackwardStep {
 }  // namespace
 
 void scan_backward(const Call& call, const ScanParams& scan, Stream stream) {
+  if (scan.prepared.chunks) return prepared_scan_backward(call, scan, stream);
   launch_scan<BackwardStep>(call, Cache{}, scan, stream);
 }
 

@@ -28,6 +28,13 @@ struct ChunkContext {
     return saved + number * (2 * sizes.value_dim * width);
   }
 
+  __device__ __forceinline__ void save_state(const OperandTile (&state)[kHeadTiles]) const {
+    char* matrix = saved_matrix(scan.saved.states, sizes.key_dim);
+    const int first_row = value_start();
+    store_core_matrices(state[0], matrix, sizes.value_dim, sizes.key_dim, first_row, 0);
+    store_core_matrices(state[1], matrix, sizes.value_dim, sizes.key_dim, first_row, kTileWidth);
+  }
+
   __device__ __forceinline__ void save_v_new(const OperandTile& v_new) const {
     store_core_matrices(v_new, saved_matrix(scan.saved.v_new, kChunk), sizes.value_dim, kChunk,
                         value_start(), 0);
@@ -83,23 +90,32 @@ template <typename T, Rule kRule>
 __device__ __forceinline__ AccTile multiply_and_decay_state(State& state,
                                                             OperandTile (&operands)[kHeadTiles],
                                                             const SmemTile* tiles,
-                                                            const Stage<kRule>& stage,
+                                                            const KeyStage<kRule>& stage,
                                                             const ChunkContext& context) {
-  const Sizes& sizes = context.sizes;
   operands[0] = downcast<T>(state.tiles[0]), operands[1] = downcast<T>(state.tiles[1]);
   AccTile product;
+  state.settle();
   warpgroup_arrive(operands[0], operands[1]);
   issue_state_gemm<T>(product, operands, tiles);
-  if (context.scan.saved.states) {
-    char* matrix = context.saved_matrix(context.scan.saved.states, sizes.key_dim);
-    const int value_start = context.value_start();
-    store_core_matrices(operands[0], matrix, sizes.value_dim, sizes.key_dim, value_start, 0);
-    store_core_matrices(operands[1], matrix, sizes.value_dim, sizes.key_dim, value_start,
-                        kTileWidth);
-  }
   state.decay(stage);
+  if (context.scan.saved.states) context.save_state(operands);
   warpgroup_wait<0>(product, state.tiles[0], state.tiles[1]);
   return product;
+}
+
+// For GDN's backward step: grad_output times q's row factors, as a high and a low part. One
+// rounding here would be most of the error in the initial state's gradient.
+template <typename T>
+__device__ __forceinline__ void scale_grad_output(OperandTile& high, OperandTile& low,
+                                                  SmemTile& grad_output,
+                                                  const KeyStage<Rule::kGdn>& stage) {
+#pragma unroll
+  for (int b = 0; b < 4; ++b) {
+    const AccFragment exact =
+        upcast<T>(grad_output.load_transposed(b, warp())) * broadcast_columns(stage.q_scale, b);
+    high.frag[b] = downcast<T>(exact);
+    low.frag[b] = downcast<T>(exact + -upcast<T>(high.frag[b]));
+  }
 }
 
 }  // namespace samebits::linattn

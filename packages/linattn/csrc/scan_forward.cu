@@ -1,59 +1,14 @@
 // The forward scan's steps; scan.cuh has the kernel. Training, prefill and decode all run it: a
 // cached call recomputes its open chunk from the cached rows and the new ones.
 //
-// The state is V x K and stays in registers. So each product is the transpose of its formula in
-// stage.cuh, and its result is the next product's A operand. There are three schedules of the same
-// arithmetic: for the output and the next state, for the output only, and for the state only.
-#include "overflow.cuh"
+// There are three schedules of the arithmetic in scan_forward.cuh: for the output and the next
+// state, for the output only, and for the state only.
+#include "scan_forward.cuh"
+
 #include "scan.cuh"
 
 namespace samebits::linattn {
 namespace {
-
-template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment residual(const Stage<kRule>& stage, const OperandTile& v_tile,
-                                             const AccTile& k_state, int b) {
-  const AccFragment value = upcast<T>(v_tile.frag[b]);
-  if constexpr (kRule == Rule::kGdn) {
-    return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b), value));
-  } else {
-    return downcast<T>(value + k_state.frag[b]);
-  }
-}
-
-// With a scalar gate, k_write's row factors go into v_new before it is rounded.
-template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment v_new_for_state(const Stage<kRule>& stage, const AccTile& v_new,
-                                                    int b) {
-  if constexpr (kRule == Rule::kGdn) {
-    return downcast<T>(v_new.frag[b] * broadcast_columns(stage.k_write_scale, b));
-  } else {
-    return downcast<T>(v_new.frag[b]);
-  }
-}
-
-// Issues `v_new = inverse residual`, and returns the residual.
-template <typename T, Rule kRule>
-__device__ __forceinline__ OperandTile issue_v_new(AccTile& v_new, const Stage<kRule>& stage,
-                                                   const OperandTile& v_tile,
-                                                   const AccTile& k_state) {
-  OperandTile residuals =
-      make_operand([&](int b) { return residual<T>(stage, v_tile, k_state, b); });
-  warpgroup_arrive(residuals);
-  warpgroup_gemm<T, Major::K>(v_new, residuals, stage.inverse, kZeroInit);
-  warpgroup_commit_batch();
-  return residuals;
-}
-
-template <typename T>
-__device__ __forceinline__ void finish_output(const AccTile& output, Overflows overflows,
-                                              SmemTile& v_tile, const ChunkContext& context) {
-  // Later tokens add zeros of either sign. Adding +0 keeps that from changing a bit.
-  v_tile.store_transposed(
-      make_operand([&](int b) { return downcast<T>(output.frag[b] + AccFragment{}); }));
-  if (overflows) mark_overflows<T>(v_tile, overflows);
-  context.store_output(v_tile);
-}
 
 struct ForwardStep {
   static constexpr bool kBackward = false, kUsesQ = true;
@@ -108,7 +63,8 @@ struct ForwardStep {
     state.issue_accumulate<T>(state_update, stage.k_tiles);
     warpgroup_commit_batch();
     warpgroup_wait<1>(output);
-    finish_output<T>(output, overflows, v_tile, context);
+    write_output<T>(output, overflows, v_tile);
+    context.store_output(v_tile);
     warpgroup_wait<0>(state.tiles[0], state.tiles[1]);
   }
 
@@ -133,46 +89,20 @@ struct ForwardStep {
 
     OperandTile v_new = downcast<T>(v_new_acc);
     Overflows overflows = 0;
-    if (any_overflow<T>(v_new)) {
-      v_tile.store_transposed(residuals);
-      overflows = v_new_before_overflow<T>(v_tile, stage.inverse);
-      v_new = v_tile.load_transposed();
-    }
+    if (any_overflow<T>(v_new)) overflows = drop_overflows<T>(v_new, residuals, v_tile, stage.inverse);
     warpgroup_arrive(output, v_new);
     warpgroup_gemm<T, Major::K>(output, v_new, stage.a_qk, kAccumulate);
     warpgroup_commit_batch();
     warpgroup_wait<0>(output);
-    finish_output<T>(output, overflows, v_tile, context);
-  }
-};
-
-// For a scan with no output, such as the backward's recomputation.
-struct StateOnlyStep {
-  static constexpr bool kBackward = false, kUsesQ = false;
-
-  template <typename T, Rule kRule>
-  static __device__ __forceinline__ void run(State& state, Stage<kRule>& stage,
-                                             const ChunkContext& context) {
-    OperandTile state_operand[kHeadTiles];
-    const AccTile k_state =
-        multiply_and_decay_state<T>(state, state_operand, stage.k_erase_tiles(), stage, context);
-    AccTile v_new;
-    issue_v_new<T>(v_new, stage, stage.v_tiles[context.consumer].load_transposed(), k_state);
-    warpgroup_wait<0>(v_new);
-
-    OperandTile state_update =
-        make_operand([&](int b) { return v_new_for_state<T>(stage, v_new, b); });
-    warpgroup_arrive(state_update, state.tiles[0], state.tiles[1]);
-    state.issue_accumulate<T>(state_update, stage.k_tiles);
-    warpgroup_commit_batch();
-    if (context.scan.saved.v_new) context.save_v_new(downcast<T>(v_new));
-    warpgroup_wait<0>(state.tiles[0], state.tiles[1]);
+    write_output<T>(output, overflows, v_tile);
+    context.store_output(v_tile);
   }
 };
 
 }  // namespace
 
 void scan_forward(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
+  if (scan.prepared.chunks) return prepared_scan_forward(call, cache, scan, stream);
   if (scan.output.data) return launch_scan<ForwardStep>(call, cache, scan, stream);
   launch_scan<StateOnlyStep>(call, cache, scan, stream);
 }

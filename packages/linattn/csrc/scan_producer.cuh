@@ -11,7 +11,7 @@ namespace samebits::linattn {
 
 // One warp computes the factors that each row has one of.
 template <Rule kRule>
-__device__ __forceinline__ void write_row_factors(Stage<kRule>& stage,
+__device__ __forceinline__ void write_row_factors(KeyStage<kRule>& stage,
                                                   ProducerStorage<kRule>& scratch,
                                                   const RowScalars<kRule>& scalars,
                                                   const Call& call, const Chunk& chunk) {
@@ -29,7 +29,7 @@ __device__ __forceinline__ void write_row_factors(Stage<kRule>& stage,
 
 // a_qk and a_kk for a scalar gate: a plain product, times each pair's decay.
 template <typename T, bool kUsesQ>
-__device__ __forceinline__ void scalar_gate_intra(Stage<Rule::kGdn>& stage,
+__device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
                                                   CommonProducerStorage& scratch, float scale) {
   const auto issue_gemm = [&](AccTile& dots, const SmemTile* later) {
     warpgroup_arrive();
@@ -61,13 +61,27 @@ __device__ __forceinline__ void scalar_gate_intra(Stage<Rule::kGdn>& stage,
   }
 }
 
+// Brings a chunk that `produce_stage` will load into L2.
+template <Rule kRule>
+__device__ __forceinline__ void prefetch_inputs(const Call& call, const TokenTensor& input,
+                                                const WorkTile& work, int step, bool with_input, bool with_q = true, bool with_w = true) {
+  const Sizes& sizes = call.sizes;
+  const Chunk chunk = work.sequence.chunk(step);
+  prefetch_rows(call.k, chunk, work.key_head, sizes.key_dim);
+  if (with_q) prefetch_rows(call.q, chunk, work.key_head, sizes.key_dim);
+  prefetch_rows(call.g, chunk, work.head, kRule == Rule::kGdn ? 1 : sizes.key_dim);
+  prefetch_rows(call.b, chunk, work.head, kRule == Rule::kGdn2 ? sizes.key_dim : 1);
+  if (with_input) prefetch_rows(input, chunk, work.head, sizes.value_dim);
+  if (kRule == Rule::kGdn2 && with_w) prefetch_rows(call.w, chunk, work.head, sizes.value_dim);
+}
+
 // `input` is v, or grad_output in the backward scan. The gates are loaded before `acquire_stage()`,
-// which waits until the consumers have released the stage.
-template <typename T, Rule kRule, typename Step, typename Claim>
-__device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStorage<kRule>& scratch,
+// which waits until the consumers have released the stage. A KeyStage gets no `input`.
+template <typename T, Rule kRule, typename Step, typename AnyStage, typename Claim, typename Prefetch>
+__device__ __forceinline__ void produce_stage(AnyStage& stage, ProducerStorage<kRule>& scratch,
                                               const Call& call, const Cache& cache,
                                               const TokenTensor& input, const WorkTile& work,
-                                              int step, int value_tiles, Claim acquire_stage) {
+                                              int step, int value_tiles, Claim acquire_stage, Prefetch prefetch) {
   const Sizes& sizes = call.sizes;
   Chunk chunk = work.sequence.chunk(step);
   chunk.cached = Step::kBackward ? 0 : warp_uniform(chunk.cached);
@@ -89,8 +103,10 @@ __device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStora
   if (Step::kUsesQ)
     copy_rows(stage.q_tiles, kHeadTiles, call.q, TokenTensor{}, chunk, key_head, 0, sizes.key_dim);
   cp_async_commit();
-  copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start, sizes.value_dim);
+  if constexpr (!std::is_same_v<AnyStage, KeyStage<kRule>>)
+    copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start, sizes.value_dim);
   cp_async_commit();
+  prefetch();
   if (has_scalars) write_row_factors(stage, scratch, scalars, call, chunk);
   constexpr bool kGatesValues = kRule == Rule::kGdn2 && !Step::kBackward;
   const int value_end = min(value_start + value_tiles * kTileWidth, sizes.value_dim);
@@ -113,7 +129,7 @@ __device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStora
   if constexpr (kRule == Rule::kGdn) {
     scalar_gate_intra<T, Step::kUsesQ>(stage, scratch, call.scale);
   } else {
-    if (kGatesValues) w.apply<T>(stage.v_tiles, call.w.dtype, chunk, value_tiles);
+    if constexpr (kGatesValues) w.apply<T>(stage.v_tiles, call.w.dtype, chunk, value_tiles);
     channel_gate_intra<T, kRule, Step::kUsesQ>(stage, scratch, call.scale, sizes.key_dim);
   }
   invert<T>(stage.inverse, scratch);

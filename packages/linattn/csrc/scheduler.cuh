@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "cache_append.cuh"
 #include "dispatch.cuh"
+#include "sequences.cuh"
 #include "state.cuh"
 
 namespace samebits::linattn {
@@ -17,10 +17,9 @@ struct Schedule {
   int split;           // 1 if each head is two work tiles, to fill more SMs
   int value_tiles;     // blocks of 64 value channels in a work tile
   bool is_short;       // few chunks a sequence, so loading states is much of the work
-  int length_readers;  // for `increment_length`; 0 unless the scan appends to the cache
 };
 
-inline Schedule make_schedule(const Call& call, const Cache& cache, Stream stream) {
+inline Schedule make_schedule(const Call& call, Stream stream) {
   const Sizes& sizes = call.sizes;
   const int64_t heads = int64_t{sizes.sequences} * sizes.heads;
   const int available = multiprocessors(stream),
@@ -33,9 +32,8 @@ inline Schedule make_schedule(const Call& call, const Cache& cache, Stream strea
   const bool is_short = int64_t{sizes.batch} * sizes.tokens < int64_t{4 * kChunk} * sizes.sequences;
   const int64_t waves = ceil_div(work_tiles, available * kMaxWorkTiles);
   const int ctas = is_short ? std::min(work_tiles, waves * available) : work_tiles;
-  const int length_readers = scan_appends(call, cache) ? (sizes.heads << split) + 1 : 0;
   return {static_cast<int>(work_tiles), ctas,     split,
-          value_tiles >> split,         is_short, length_readers};
+          value_tiles >> split,         is_short};
 }
 
 struct alignas(16) WorkTile {
@@ -46,6 +44,29 @@ struct alignas(16) WorkTile {
   float* state_in;  // null if it starts from zeros or has nothing to compute
 };
 
+__device__ __forceinline__ WorkTile get_work_tile(const Call& call, const Cache& cache,
+                                                  const ScanParams& scan, uint32_t index,
+                                                  int split) {
+  const Sizes& sizes = call.sizes;
+  const uint32_t pair = index >> split;
+  const int number = pair / sizes.heads, head = pair % sizes.heads;
+  const Sequence sequence = get_sequence(call, cache, number);
+  // Without new tokens, an open chunk is replayed only for a final state.
+  const bool wanted = sequence.slot >= 0 && (sequence.length > 0 || scan.state_out);
+  const int chunks = wanted ? (sequence.cached + sequence.length + kChunk - 1) / kChunk : 0;
+  const int key_head = head / (sizes.heads / sizes.key_heads);
+  const int value_start = (index & split) * kTileWidth;
+  const bool commits = cache.lengths && sequence.whole_chunks() == chunks;
+  const int state_steps =
+      scan.state_out || scan.saved.states || commits ? chunks : max(chunks - 1, 0);
+  float* state_in =
+      wanted && scan.state_in
+          ? state_at(scan.state_in + sequence.slot * scan.state_in_stride, sizes, 0, head)
+          : nullptr;
+  return {sequence,    head,    key_head, value_start, number, chunks, first_chunk(call, number),
+          state_steps, state_in};
+}
+
 // A CTA's work tiles, looked up once and kept in shared memory.
 struct WorkList {
   WorkTile list[kMaxWorkTiles];
@@ -54,41 +75,14 @@ struct WorkList {
     return blockIdx.x + at * schedule.ctas < schedule.work_tiles;
   }
 
-  // One warpgroup calls this last, since its atomics wait for memory.
-  __device__ __forceinline__ void increment_lengths(const Cache& cache,
-                                                    const Schedule& schedule) const {
-    const int at = thread_index() % kWarpgroupThreads;
-    if (!schedule.length_readers || at >= kMaxWorkTiles || !has(schedule, at)) return;
-    if (const int slot = list[at].sequence.slot; slot >= 0)
-      increment_length(cache, slot, schedule.length_readers);
-  }
-
   // Thread i looks up work tile i. A barrier must follow.
   __device__ __forceinline__ void read(const Call& call, const Cache& cache, const ScanParams& scan,
                                        const Schedule& schedule) {
     if (thread_index() >= kMaxWorkTiles ||
         blockIdx.x + int64_t{thread_index()} * schedule.ctas >= schedule.work_tiles)
       return;
-    const Sizes& sizes = call.sizes;
-    const uint32_t index = blockIdx.x + thread_index() * schedule.ctas,
-                   pair = index >> schedule.split;
-    const int number = pair / sizes.heads, head = pair % sizes.heads;
-    const Sequence sequence = get_sequence(call, cache, number);
-    // Without new tokens, an open chunk is replayed only for a final state.
-    const bool wanted = sequence.slot >= 0 && (sequence.length > 0 || scan.state_out);
-    const int chunks = wanted ? (sequence.cached + sequence.length + kChunk - 1) / kChunk : 0;
-    const int key_head = head / (sizes.heads / sizes.key_heads);
-    const int value_start = (index & schedule.split) * kTileWidth;
-    const bool commits = cache.lengths && sequence.whole_chunks() == chunks;
-    const int state_steps =
-        scan.state_out || scan.saved.states || commits ? chunks : max(chunks - 1, 0);
-    float* state_in =
-        wanted && scan.state_in
-            ? state_at(scan.state_in + sequence.slot * scan.state_in_stride, sizes, 0, head)
-            : nullptr;
-    list[thread_index()] = {
-        sequence,    head,    key_head, value_start, number, chunks, first_chunk(call, number),
-        state_steps, state_in};
+    const uint32_t index = blockIdx.x + thread_index() * schedule.ctas;
+    list[thread_index()] = get_work_tile(call, cache, scan, index, schedule.split);
   }
 };
 

@@ -13,13 +13,13 @@
 namespace samebits::linattn {
 
 struct CommonStage {
-  SmemTile q_tiles[kHeadTiles], k_tiles[kHeadTiles], v_tiles[kHeadTiles], a_qk, inverse;
+  SmemTile q_tiles[kHeadTiles], k_tiles[kHeadTiles], a_qk, inverse;
 };
 
-// With a gate for each channel (KDA, GDN-2), the tiles hold q, -k_erase and k_write with their
-// decays applied.
+// All of a stage but v. With a gate for each channel (KDA, GDN-2), the tiles hold q, -k_erase and
+// k_write with their decays applied.
 template <Rule kRule>
-struct Stage : CommonStage {
+struct KeyStage : CommonStage {
   SmemTile decayed_k_erase[kHeadTiles];
   float decay[kMaxHeadDim];
 
@@ -29,11 +29,28 @@ struct Stage : CommonStage {
 // With a scalar gate (GDN), the tiles hold plain q and k. Decays, beta and the scale stay float32
 // factors of each row, which saves a rounding.
 template <>
-struct Stage<Rule::kGdn> : CommonStage {
+struct KeyStage<Rule::kGdn> : CommonStage {
   float q_scale[kChunk], k_erase_scale[kChunk], k_write_scale[kChunk], decay;
 
   __device__ __forceinline__ SmemTile* k_erase_tiles() { return k_tiles; }
 };
+
+template <Rule kRule, int kValueTiles = kHeadTiles>
+struct Stage : KeyStage<kRule> {
+  SmemTile v_tiles[kValueTiles];
+};
+
+// Zeroes what no producer writes: the upper triangles, and channels past a narrow head's.
+template <int kThreads, Rule kRule>
+__device__ __forceinline__ void clear(KeyStage<kRule>& stage) {
+  for (int at = thread_index(); at < kChunk * 8; at += kThreads) {
+    stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
+    if constexpr (kRule != Rule::kGdn) {
+      stage.k_erase_tiles()[0].vectors[at] = stage.k_erase_tiles()[1].vectors[at] = uint4{};
+      if (at < kMaxHeadDim) stage.decay[at] = 0;
+    }
+  }
+}
 
 // A producer warpgroup's scratch.
 struct CommonProducerStorage {

@@ -76,8 +76,12 @@ struct State {
     }
   }
 
+  // Tells ptxas that the last step's update has ended. Otherwise it makes `decay` wait for every
+  // product in flight (C7517).
+  __device__ __forceinline__ void settle() { warpgroup_wait<0>(tiles[0], tiles[1]); }
+
   template <Rule kRule>
-  __device__ __forceinline__ void decay(const Stage<kRule>& stage) {
+  __device__ __forceinline__ void decay(const KeyStage<kRule>& stage) {
 #pragma unroll
     for (int b = 0; b < 4 * kHeadTiles; ++b) {
       AccFragment& block = tiles[b / 4].frag[b % 4];
@@ -87,6 +91,7 @@ struct State {
         block = block * broadcast_columns(stage.decay, b);
       }
     }
+    warpgroup_fence_operand(tiles[0]), warpgroup_fence_operand(tiles[1]);
   }
 
   // Issues `state += operand rows`.

@@ -7,7 +7,7 @@ SAMEBITS_FIELDS(Cache, lengths, length_stride, slots, slot_count, k, v, g, b);
 inline void append(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
   plan(call, {}, stream);
   scan_forward(call, cache, scan, stream);
-  if (!scan_appends(call, cache)) append_to_cache(call, cache, stream);
+  append_to_cache(call, cache, stream);
 }
 
 inline void bind_decode(pybind11::module_& module) {

@@ -15,8 +15,9 @@ SAMEBITS_FIELDS(Call, rule, sizes, q, k, v, g, b, w, offsets, malformed, gate, s
                 beta_range);
 SAMEBITS_FIELDS(Checkpoints, states, offsets, every);
 SAMEBITS_FIELDS(Saved, states, v_new);
+SAMEBITS_FIELDS(Prepared, chunks, ready, count, tune);
 SAMEBITS_FIELDS(ScanParams, state_in, state_in_stride, state_out, input, output, saved,
-                checkpoints);
+                checkpoints, prepared);
 
 inline void attend(const Call& call, const ScanParams& scan, Stream stream) {
   plan(call, scan.checkpoints, stream);
@@ -25,6 +26,9 @@ inline void attend(const Call& call, const ScanParams& scan, Stream stream) {
 
 inline void bind_scans(pybind11::module_& module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_PREPARED_SEQUENCES") = kMaxPreparedSequences;
+  module.def("prepared_bytes",
+             [](int rule, bool normalize) { return prepared_bytes(Rule{rule}, normalize); });
   def_launcher(module, "plan", &plan, "call, checkpoints");
   def_launcher(module, "attend", &attend, "call, scan");
   def_launcher(module, "scan_backward", &scan_backward, "call, scan");

@@ -3,6 +3,7 @@
 from samebits.core.cuda import launch
 from samebits.linattn.calls import Append, Appended, slot_count
 from samebits.linattn.cuda.fields import _C, array_fields, call_fields, scan_fields, token_fields
+from samebits.linattn.cuda.scans import prepared_fields
 
 
 def append(call: Append, out: Appended) -> None:
@@ -18,4 +19,5 @@ def append(call: Append, out: Appended) -> None:
         "b": token_fields(call.held_b),
     }
     scan = scan_fields(call.states, out.final_state, inputs["v"], out.output)
+    scan["prepared"] = prepared_fields(call, inputs)
     launch(_C.append, call.q, call=inputs, cache=cache, scan=scan)

@@ -76,6 +76,7 @@ def scan_fields(
         "output": token_fields(output),
         "saved": None,
         "checkpoints": None,
+        "prepared": None,
     }
 
 

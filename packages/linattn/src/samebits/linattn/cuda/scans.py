@@ -1,9 +1,10 @@
 """The scans over each sequence's chunks: forward, recomputed, and backward."""
 
+import torch
 from torch import Tensor
 
-from samebits.core.cuda import Fields, launch
-from samebits.linattn.calls import Attend, Attended, AttendGrad
+from samebits.core.cuda import Fields, launch, multiprocessors
+from samebits.linattn.calls import Attend, Attended, AttendGrad, Call, most_chunks, sequence_count
 from samebits.linattn.contract import CHUNK
 from samebits.linattn.cuda.fields import (
     _C,
@@ -15,6 +16,9 @@ from samebits.linattn.cuda.fields import (
     scan_fields,
 )
 
+_CTA_CHANNELS = 64
+_MIN_PREPARED_TOKENS = 512  # a sequence, on average
+
 
 def attend(call: Attend, out: Attended) -> None:
     inputs = call_fields(call)
@@ -25,6 +29,7 @@ def attend(call: Attend, out: Attended) -> None:
         "offsets": out.checkpoint_offsets,
         "every": min(call.checkpoint_every // CHUNK, 2**30),
     }
+    scan["prepared"] = prepared_fields(call, inputs)
     launch(_C.attend, call.q, call=inputs, scan=scan)
 
 
@@ -35,7 +40,8 @@ def saved_or_recomputed(call: AttendGrad, inputs: Fields) -> Fields:
         return {"states": aligned(call.saved_states), "v_new": aligned(call.saved_updates)}
     saved = {"states": new_per_chunk(call, call.k.shape[3]), "v_new": new_per_chunk(call, CHUNK)}
     scan = scan_fields(as_states(call.initial_state), None, inputs["v"], None)
-    launch(_C.attend, call.q, call=inputs, scan=scan | {"saved": saved})
+    scan |= {"saved": saved, "prepared": prepared_fields(call, inputs)}
+    launch(_C.attend, call.q, call=inputs, scan=scan)
     return saved
 
 
@@ -47,5 +53,32 @@ def scan_backward(
     grad_final, grad_output = as_states(call.grad_final_state), rows_fields(call.grad_output)
     scan = scan_fields(grad_final, grad_initial, grad_output, grad_residual)
     scan["saved"] = {"states": grad_states, "v_new": None}
+    scan["prepared"] = prepared_fields(call, inputs)
     launch(_C.scan_backward, call.q, call=inputs, scan=scan)
     return grad_states
+
+
+def prepared_fields(call: Call, inputs: Fields) -> Fields | None:
+    """Scratch that sends a call to the scan for few heads, if that is the faster one."""
+    if not has_few_long_heads(call):
+        return None
+    shape = (most_chunks(call) + sequence_count(call), call.v.shape[2])
+    size = _C.prepared_bytes(inputs["rule"], call.normalize)
+    return {
+        "chunks": call.q.new_empty((*shape, size), dtype=torch.uint8),
+        "ready": call.q.new_empty(shape, dtype=torch.int32),
+        "count": shape[0],
+        "tune": 0,
+    }
+
+
+def has_few_long_heads(call: Call) -> bool:
+    """Whether the scan would leave half the SMs idle, for long enough to repay another launch."""
+    batch, tokens, heads, value_dim = call.v.shape
+    sequences = sequence_count(call)
+    ctas = sequences * heads * -(-value_dim // _CTA_CHANNELS)
+    return (
+        sequences <= _C.MAX_PREPARED_SEQUENCES
+        and batch * tokens >= _MIN_PREPARED_TOKENS * sequences
+        and 0 < 2 * ctas <= multiprocessors(call.q.get_device())
+    )
