@@ -144,7 +144,8 @@ __device__ __forceinline__ void channel_gate_intra(KeyStage<kRule>& stage,
 
   sums.qk_diagonal[0] = warp_pairwise_sum<4>(sums.qk_diagonal[0]),
   sums.qk_diagonal[1] = warp_pairwise_sum<4>(sums.qk_diagonal[1]);
-  if (kUsesQ) store_a_qk<T>(stage, warp_id, warp_id, sums.diagonal_block(0));
+  if (kUsesQ)
+    stage.a_qk.store(warp_id, warp_id, downcast<T>(lower_triangle(sums.diagonal_block(0), 0)));
   store_a_kk(scratch, warp_id, warp_id, sums.diagonal_block(2));
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {

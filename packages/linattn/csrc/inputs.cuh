@@ -172,22 +172,37 @@ __device__ __forceinline__ float inverse_norm(const AccFragment (&row)[kHeadTile
   return fast_rsqrt(row_dot(row, row) + kNormEpsilon);
 }
 
-// The L2 norm, in place, on the vectors that this thread copied. Cached rows are normalised
-// already.
+// The L2 norm, in place, on kRows of the thread's rows. Rows below `cached` are normalised already.
+// The loads all come first, so that the rows' shuffles overlap.
+template <typename T, int kRows>
+__device__ __forceinline__ void normalize_thread_rows(SmemTile* tiles, int first, int cached) {
+  uint4 vectors[kRows][kHeadTiles];
+  float factors[kRows];
+#pragma unroll
+  for (int at = 0; at < kRows * kHeadTiles; ++at) {
+    const int i = at / kHeadTiles, p = at % kHeadTiles;
+    vectors[i][p] = thread_vector(tiles[p], first + i);
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const float inverse = inverse_norm({upcast<T>(vectors[i][0]), upcast<T>(vectors[i][1])});
+    factors[i] = cached > 0 && thread_row(first + i) < cached ? 1 : inverse;
+  }
+#pragma unroll
+  for (int at = 0; at < kRows * kHeadTiles; ++at) {
+    const int i = at / kHeadTiles, p = at % kHeadTiles;
+    thread_vector(tiles[p], first + i) =
+        as_vector(downcast<T>(upcast<T>(vectors[i][p]) * factors[i]));
+  }
+}
+
+// The same for a chunk's new rows, on the vectors that this thread copied.
 template <typename T>
 __device__ __forceinline__ void normalize_rows(SmemTile* tiles, const Chunk& chunk) {
   const int cached = warp_uniform(chunk.cached), count = warp_uniform(chunk.count);
 #pragma unroll 1
-  for (int first = cached / 32 * 2; 16 * first < count; first += 2) {
-#pragma unroll
-    for (int i = first; i < first + 2; ++i) {
-      uint4 &left = thread_vector(tiles[0], i), &right = thread_vector(tiles[1], i);
-      const AccFragment row[kHeadTiles] = {upcast<T>(left), upcast<T>(right)};
-      const float inverse = inverse_norm(row), factor = thread_row(i) < cached ? 1 : inverse;
-      left = as_vector(downcast<T>(row[0] * factor)),
-      right = as_vector(downcast<T>(row[1] * factor));
-    }
-  }
+  for (int first = cached / 32 * 2; 16 * first < count; first += 2)
+    normalize_thread_rows<T, 2>(tiles, first, cached);
 }
 
 // A chunk's beta, and its scalar gate. One warp loads them, with rows `2 lane` and `2 lane + 1` in

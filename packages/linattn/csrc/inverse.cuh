@@ -1,4 +1,4 @@
-// Stores a chunk's a_qk, and inverts I - a_kk. Each warp has 16 rows of both.
+// Inverts a chunk's I - a_kk. Each warp has 16 rows of it, and of a_qk.
 //
 //   a_qk[t, j] = q_t . k_write_j  for j <= t        a_kk[t, j] = -k_erase_t . k_write_j  for j < t
 //
@@ -11,14 +11,7 @@
 
 namespace samebits::linattn {
 
-// These two store fragment b of a warp's rows, for b <= warp_id. The others stay zero.
-template <typename T>
-__device__ __forceinline__ void store_a_qk(CommonStage& stage, int warp_id, int b,
-                                           AccFragment a_qk) {
-  if (b == warp_id) a_qk = lower_triangle(a_qk, 0);
-  stage.a_qk.store(warp_id, b, downcast<T>(a_qk));
-}
-
+// Stores fragment b of a warp's rows, for b <= warp_id.
 __device__ __forceinline__ void store_a_kk(CommonProducerStorage& scratch, int warp_id, int b,
                                            const AccFragment& a_kk) {
   if (b != warp_id) return scratch.a_kk.store(warp_id, b, downcast<__half>(a_kk));

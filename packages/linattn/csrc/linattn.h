@@ -67,7 +67,6 @@ struct Prepared {
   char* chunks;  // [count, heads, prepared_bytes]
   int* ready;    // [count, heads]
   int count;     // a bound on the call's chunks, and one more for each sequence
-  int tune;
 };
 
 // A scan over each sequence's chunks. In the backward scan, each tensor is a gradient.

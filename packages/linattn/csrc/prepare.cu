@@ -62,26 +62,15 @@ __global__ void __launch_bounds__(PrepareStorage<kRule>::kThreads, 1)
   const int producer = warpgroup_index(), stride = Storage::kProducers * gridDim.x;
   const int chunks = lane() < sizes.sequences ? smem.sequences[lane()].chunks : 0;
   const int items = __reduce_add_sync(kAllLanes, chunks) * sizes.heads;
-  const auto look_up = [&](int index, int& step) {
-    const PrepareItem item = item_at(index, sizes.heads, chunks);
-    WorkTile work = smem.sequences[item.number];
-    work.head = item.head, work.key_head = item.head / (sizes.heads / sizes.key_heads);
-    step = pass == Pass::kBackward ? work.chunks - 1 - item.done : item.done;
-    return work;
-  };
   const Layout layout(call.normalize);
   auto& stage = smem.stages[producer];
   for (int index = producer * gridDim.x + blockIdx.x; index < items; index += stride) {
-    int step;
-    const WorkTile work = look_up(index, step);
-    const auto prefetch = [&] {
-      if (index + stride >= items || !(scan.prepared.tune & 1)) return;
-      int next_step;
-      const WorkTile next = look_up(index + stride, next_step);
-      prefetch_inputs<kRule>(call, call.v, next, next_step, Layout::kHasV);
-    };
+    const PrepareItem item = item_at(index, sizes.heads, chunks);
+    WorkTile work = smem.sequences[item.number];
+    work.head = item.head, work.key_head = item.head / (sizes.heads / sizes.key_heads);
+    const int step = pass == Pass::kBackward ? work.chunks - 1 - item.done : item.done;
     produce_stage<T, kRule, AnyStep>(stage, smem.producers[producer], call, cache, call.v, work,
-                                     step, kHeadTiles, [] { warpgroup_sync(); }, prefetch);
+                                     step, kHeadTiles, [] { warpgroup_sync(); });
     warpgroup_sync();
     if (warp_uniform(warp()) == 0 && elect_one()) {
       const int64_t at = prepared_index(sizes, work, step);
@@ -113,7 +102,8 @@ void prepare_chunks(const Call& call, const Cache& cache, const ScanParams& scan
   if (pass == Pass::kStateOnly) needed.q.data = nullptr;
   if (pass == Pass::kBackward) needed.v.data = nullptr;
   check(cudaSetDevice(stream.device));
-  check(cudaMemsetAsync(scan.prepared.ready, 0, sizeof(int) * scan.prepared.count * call.sizes.heads,
+  check(cudaMemsetAsync(scan.prepared.ready, 0,
+                        sizeof(int) * scan.prepared.count * call.sizes.heads,
                         static_cast<cudaStream_t>(stream.handle)));
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;

@@ -24,7 +24,6 @@ struct ForwardStep {
       warpgroup_gemm<T, Major::K>(output, state_operand[p], stage.q_tiles[p], p > 0);
       warpgroup_commit_batch();
     };
-    state.settle();
     warpgroup_arrive(state_operand[0], state_operand[1]);
     issue_state_gemm<T>(k_state, state_operand, stage.k_erase_tiles());
     issue_output(0);
@@ -66,7 +65,8 @@ struct BackwardStep {
     AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
     OperandTile grad_state_operand[kHeadTiles] = {downcast<T>(left), downcast<T>(right)};
     AccTile grad_v_new_acc, grad_residual_acc;
-    grad_state.settle();
+    // Nothing is in flight, but without this ptxas makes the decay wait for the product.
+    warpgroup_wait<0>(left, right);
     warpgroup_arrive(grad_state_operand[0], grad_state_operand[1]);
     issue_state_gemm<T>(grad_v_new_acc, grad_state_operand, stage.k_tiles);
     OperandTile grad_output = io_tile.load_transposed();

@@ -11,66 +11,75 @@
 #pragma once
 
 #include "prepared.cuh"
-#include "samebits/sm90/pipeline.cuh"
 #include "scan_consumer.cuh"
+#include "tma_inputs.cuh"
 
 namespace samebits::linattn {
 
 template <Rule kRule>
 struct PreparedScanStorage {
-  static constexpr int kStages = kRule == Rule::kGdn ? 3 : 3;
+  static constexpr int kStages = 3;
 
   Stage<kRule, 1> stages[kStages];
   Pipeline<kStages> pipeline;
 };
 
-template <typename Step>
-__device__ __forceinline__ int step_after(const WorkTile& work, int done) {
-  return Step::kBackward ? work.chunks - 1 - done : done;
-}
-
-// Issues the copies of a chunk, which all count on `full`.
+// Issues the copies of a chunk. Every thread must then arrive at `full`.
 template <Rule kRule, typename Step>
 __device__ __forceinline__ void load_stage(Stage<kRule, 1>& stage, Mbarrier& full, const Call& call,
                                            const Cache& cache, const ScanParams& scan,
+                                           const InputDescriptors* descriptors,
                                            const WorkTile& work, int step) {
   using Layout = PreparedLayout<kRule>;
+  constexpr bool kLoadsV = Step::kBackward || !Layout::kHasV;  // from the call's own tensor
   const Sizes& sizes = call.sizes;
   const Layout layout(call.normalize);
-  const int64_t at = prepared_index(sizes, work, step);
-  if (warp_uniform(warp()) == 0 && elect_one()) {
-    layout.for_parts(Step::kUsesQ, [&](int offset, int bytes) {
+  const Chunk chunk = work.sequence.chunk(step);
+  const bool by_tma = descriptors && warp_uniform(chunk.cached) == 0;
+  const auto load = [&](SmemTile* tiles, int count, const TmaDescriptor InputDescriptors::* which,
+                        const TokenTensor& x, const TokenTensor& cached, int head, int first_column,
+                        int width) {
+    if (!by_tma) {
+      copy_rows(tiles, count, x, cached, chunk, head, first_column, width);
+    } else if (warp_uniform(warp()) == 0 && elect_one()) {
+      tma_load_rows(tiles, count, descriptors->*which, x, chunk, head, first_column, full);
+    }
+    __syncwarp();
+  };
+  if (warp_uniform(warp()) == 1 && elect_one()) {
+    const auto load_prepared = [&](void* target, int offset, int bytes) {
       full.expect_tx(bytes);
-      tma_load_bulk(reinterpret_cast<char*>(&stage) + offset,
-                    layout.address(scan.prepared, at, offset), bytes, full);
+      tma_load_bulk(target,
+                    layout.address(scan.prepared, prepared_index(sizes, work, step), offset), bytes,
+                    full);
+    };
+    layout.for_parts(Step::kUsesQ, [&](int offset, int bytes) {
+      load_prepared(reinterpret_cast<char*>(&stage) + offset, offset, bytes);
     });
+    const int v_offset = Layout::kV + work.value_start / kTileWidth * sizeof(SmemTile);
+    if (!kLoadsV) load_prepared(stage.v_tiles, v_offset, sizeof(SmemTile));
   }
   __syncwarp();
-  const Chunk chunk = work.sequence.chunk(step);
   if (!layout.has_keys) {
-    copy_rows(stage.k_tiles, kHeadTiles, call.k, cache.k, chunk, work.key_head, 0, sizes.key_dim);
+    const int head = work.key_head, width = sizes.key_dim;
+    load(stage.k_tiles, kHeadTiles, &InputDescriptors::k, call.k, cache.k, head, 0, width);
     if (Step::kUsesQ)
-      copy_rows(stage.q_tiles, kHeadTiles, call.q, {}, chunk, work.key_head, 0, sizes.key_dim);
+      load(stage.q_tiles, kHeadTiles, &InputDescriptors::q, call.q, {}, head, 0, width);
   }
-  if (Layout::kHasV && !Step::kBackward) {
-    // The tile may not be aligned in global memory as its type says, so this adds bytes.
-    const char* tile = layout.address(scan.prepared, at, Layout::kV) +
-                       work.value_start / kTileWidth * sizeof(SmemTile);
-#pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) {
-      uint4* own = &thread_vector(stage.v_tiles[0], i);
-      cp_async<16>(own, tile + sizeof(uint4) * (own - stage.v_tiles[0].vectors));
-    }
-  } else {
-    copy_rows(stage.v_tiles, 1, scan.input, cache.v, chunk, work.head, work.value_start,
-              sizes.value_dim);
+  if (kLoadsV) {
+    load(stage.v_tiles, 1, &InputDescriptors::input, scan.input, cache.v, work.head,
+         work.value_start, sizes.value_dim);
   }
-  full.arrive_after_cp_async();
+  if (by_tma) return;
+  cp_async_commit();
+  cp_async_wait<0>();
+  fence_proxy_async();
 }
 
 template <Rule kRule, typename Step>
 __device__ __forceinline__ void load_and_store(PreparedScanStorage<kRule>& smem, const Call& call,
                                                const Cache& cache, const ScanParams& scan,
+                                               const InputDescriptors* descriptors,
                                                const WorkTile& work) {
   constexpr int kStages = PreparedScanStorage<kRule>::kStages;
   constexpr int kFlagsAtOnce = 8;  // reading one takes about as long as a step
@@ -85,62 +94,19 @@ __device__ __forceinline__ void load_and_store(PreparedScanStorage<kRule>& smem,
       __syncwarp();
       fence_proxy_async_global();
     }
-    if (const int ahead = done + 2; ahead < work.chunks) {
-      const int step = step_after<Step>(work, ahead);
-      const Chunk chunk = work.sequence.chunk(step);
-      const PreparedLayout<kRule> layout(call.normalize);
-      if (scan.prepared.tune & 2) prefetch_rows(scan.input, chunk, work.head, sizes.value_dim);
-      if (scan.prepared.tune & 4) {
-        if (!layout.has_keys) {
-          prefetch_rows(call.k, chunk, work.key_head, sizes.key_dim);
-          if (Step::kUsesQ) prefetch_rows(call.q, chunk, work.key_head, sizes.key_dim);
-        }
-        if (work.value_start == 0 && thread_index() == 160)
-          layout.for_parts(Step::kUsesQ, [&](int offset, int bytes) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(layout.address(scan.prepared, prepared_index(sizes, work, step), offset)), "r"(bytes));
-          });
-        __syncwarp();
-      }
-    }
-    // A thread stores the vectors of v's tile that it then loads, so no barrier is needed.
     Stage<kRule, 1>& stage = smem.stages[pipe.index()];
     smem.pipeline.producer_acquire(pipe);
     if (Step::kUsesQ && done >= kStages) {
       const Chunk chunk = work.sequence.chunk(step_after<Step>(work, done - kStages));
       store_rows(stage.v_tiles[0], scan.output, chunk, work.head, work.value_start,
                  sizes.value_dim);
+      warpgroup_sync();  // before TMA overwrites the tile
     }
-    if (done < work.chunks && (scan.prepared.tune & 16) && done >= kStages) {
-      smem.pipeline.producer_commit(pipe);
-    } else if (done < work.chunks) {
-      load_stage<kRule, Step>(stage, smem.pipeline.full[pipe.index()], call, cache, scan, work,
-                              step_after<Step>(work, done));
-    }
+    if (done >= work.chunks) continue;
+    load_stage<kRule, Step>(stage, smem.pipeline.full[pipe.index()], call, cache, scan, descriptors,
+                            work, step_after<Step>(work, done));
+    smem.pipeline.producer_commit(pipe);
   }
-}
-
-template <typename T, Rule kRule, typename Step>
-__device__ __forceinline__ void consume(PreparedScanStorage<kRule>& smem, const Sizes& sizes,
-                                        const Cache& cache, const ScanParams& scan,
-                                        const WorkTile& work) {
-  if (work.sequence.slot < 0) ChunkContext{sizes, scan, work}.template fill_output<T>();
-  State state;
-  state.fill(work.sequence.fill_value());
-  if (work.state_in) state.load(sizes, work.state_in, work.value_start);
-  PipelineState pipe{PreparedScanStorage<kRule>::kStages};
-  for (int done = 0;; ++done, pipe.advance()) {
-    const ChunkContext context{sizes, scan, work, 0, step_after<Step>(work, done)};
-    float* destination = Step::kBackward ? nullptr : context.state_destination(cache);
-    if (__builtin_expect(destination != nullptr, false))
-      state.store(sizes, destination, work.value_start);
-    if (done == work.chunks) break;
-    smem.pipeline.consumer_wait(pipe);
-    if (kRule == Rule::kGdn) fence_proxy_async();  // for q and k that came by cp.async
-    Step::template run<T>(state, smem.stages[pipe.index()], context);
-    smem.pipeline.consumer_release(pipe);
-  }
-  if (scan.state_out && work.number < sizes.sequences)
-    state.store(sizes, state_at(scan.state_out, sizes, work.number, work.head), work.value_start);
 }
 
 // It starts while prepare.cu runs, and so after every earlier kernel has ended.
@@ -148,7 +114,9 @@ template <typename T, Rule kRule, typename Step>
 __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1)
     prepared_scan_kernel(const __grid_constant__ Call call,
                          const __grid_constant__ Cache given_cache,
-                         const __grid_constant__ ScanParams scan, int split) {
+                         const __grid_constant__ ScanParams scan,
+                         const __grid_constant__ InputDescriptors descriptors, bool has_descriptors,
+                         int split) {
   using Storage = PreparedScanStorage<kRule>;
   const Cache cache = Step::kBackward ? Cache{} : given_cache;
   Storage& smem = shared_storage<Storage>();
@@ -159,9 +127,10 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1)
   fence_proxy_async();
   __syncthreads();
   if (warpgroup_index() == 0) {
-    consume<T, kRule, Step>(smem, call.sizes, cache, scan, work);
+    scan_work_tile<T, Step>(smem, {call.sizes, scan, work}, cache);
   } else {
-    load_and_store<kRule, Step>(smem, call, cache, scan, work);
+    load_and_store<kRule, Step>(smem, call, cache, scan, has_descriptors ? &descriptors : nullptr,
+                                work);
     grid_dependency_wait();  // so that the next kernel follows both
   }
 }
@@ -175,14 +144,16 @@ void launch_prepared_scan(const Call& call, const Cache& cache, const ScanParams
   const Pass pass = Step::kBackward ? Pass::kBackward
                     : Step::kUsesQ  ? Pass::kForward
                                     : Pass::kStateOnly;
-  const bool serial = scan.prepared.tune & 8;
-  prepare_chunks(call, cache, scan, pass, std::max(multiprocessors(stream) - (serial ? 0 : ctas), 1), stream);
+  const bool has_descriptors = tma_can_load(call, scan.input);
+  const InputDescriptors descriptors =
+      has_descriptors ? describe_inputs(call, scan.input, stream) : InputDescriptors{};
+  prepare_chunks(call, cache, scan, pass, std::max(multiprocessors(stream) - ctas, 1), stream);
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
     Grid grid{ctas + padding_ctas, 2 * kWarpgroupThreads, sizeof(PreparedScanStorage<kRule>)};
-    grid.starts_early = !serial;
+    grid.starts_early = true;
     launch(prepared_scan_kernel<decltype(type), kRule, Step>, grid, stream, call, cache, scan,
-           split);
+           descriptors, has_descriptors, split);
   });
 }
 

@@ -58,17 +58,11 @@ __device__ __forceinline__ void produce(ScanStorage<kRule>& smem, PipelineState 
     const WorkTile& work = smem.work_list.list[at];
     for (int done = 0; warp_uniform(done < work.chunks); ++done, pipe.advance()) {
       if (pipe.count % ScanTraits<kRule>::kProducers != producer) continue;
-      const int step = Step::kBackward ? work.chunks - 1 - done : done;
+      const int step = step_after<Step>(work, done);
       const auto acquire_stage = [&] { smem.pipeline.producer_acquire(pipe); };
-      const auto prefetch = [&] {
-        const int ahead = done + scan.prepared.tune;
-        if (ahead == done || ahead >= work.chunks) return;
-        prefetch_inputs<kRule>(call, scan.input, work,
-                               Step::kBackward ? work.chunks - 1 - ahead : ahead, true, Step::kUsesQ, !Step::kBackward);
-      };
       produce_stage<T, kRule, Step>(smem.stages[pipe.index()], smem.producers[producer], call,
                                     cache, scan.input, work, step, schedule.value_tiles,
-                                    acquire_stage, prefetch);
+                                    acquire_stage);
       smem.pipeline.producer_commit(pipe);
     }
   }
@@ -111,7 +105,7 @@ __device__ __forceinline__ void consume(ScanStorage<kRule>& smem, PipelineState 
 
     const int state_steps = warp_uniform(kWritesOutput<Step> ? work.state_steps : work.chunks);
     for (int done = 0;; ++done) {
-      const ChunkContext context = context_of(at, Step::kBackward ? work.chunks - 1 - done : done);
+      const ChunkContext context = context_of(at, step_after<Step>(work, done));
       float* destination = Step::kBackward ? nullptr : context.state_destination(cache);
       if (__builtin_expect(destination != nullptr, false))
         state.store(sizes, destination, context.value_start());
@@ -161,13 +155,11 @@ __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
 }
 
 template <typename Step>
-void launch_scan(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
-  const Schedule schedule = make_schedule(call, stream);
-  if (schedule.work_tiles == 0) return;
+void launch_scan(const Call& call, const Cache& cache, const ScanParams& scan,
+                 const Schedule& schedule, Stream stream) {
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
-    const Grid grid{schedule.ctas, ScanTraits<kRule>::kThreads,
-                    sizeof(ScanStorage<kRule>)};
+    const Grid grid{schedule.ctas, ScanTraits<kRule>::kThreads, sizeof(ScanStorage<kRule>)};
     launch(scan_kernel<decltype(type), kRule, Step>, grid, stream, call, cache, scan, schedule);
   });
 }

@@ -4,7 +4,7 @@
 //   grad_v_new = k_write dS + a_qk^T grad_output
 //   grad_residual = inverse^T grad_v_new
 //   dS = decay dS + q^T grad_output - k_erase^T grad_residual
-#include "scan.cuh"
+#include "long_scan.cuh"
 
 namespace samebits::linattn {
 namespace {
@@ -61,7 +61,7 @@ struct BackwardStep {
 
 void scan_backward(const Call& call, const ScanParams& scan, Stream stream) {
   if (scan.prepared.chunks) return prepared_scan_backward(call, scan, stream);
-  launch_scan<BackwardStep>(call, Cache{}, scan, stream);
+  launch_best_scan<BackwardStep>(call, Cache{}, scan, stream);
 }
 
 }  // namespace samebits::linattn

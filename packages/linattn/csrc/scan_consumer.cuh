@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core_matrices.cuh"
+#include "samebits/sm90/pipeline.cuh"
 #include "scheduler.cuh"
 #include "state.cuh"
 
@@ -10,6 +11,12 @@ namespace samebits::linattn {
 // A Step says whether it goes backward (kBackward), and whether it needs q (kUsesQ).
 template <typename Step>
 constexpr bool kWritesOutput = Step::kUsesQ && !Step::kBackward;
+
+// The chunk that a scan reaches after `done` others.
+template <typename Step>
+__device__ __forceinline__ int step_after(const WorkTile& work, int done) {
+  return Step::kBackward ? work.chunks - 1 - done : done;
+}
 
 // The chunk that a consumer is working on. The work tile stays in shared memory to save registers.
 struct ChunkContext {
@@ -71,7 +78,47 @@ struct ChunkContext {
     const bool commits = cache.lengths && step > 0 && step == work.sequence.whole_chunks();
     return commits ? work.state_in : nullptr;
   }
+
+  // The next chunk that may have one, or the end.
+  __device__ __forceinline__ int next_destination(const Cache& cache) const {
+    if (scan.checkpoints.states) return min(step + scan.checkpoints.every, work.chunks);
+    const int whole_chunks = work.sequence.whole_chunks();
+    return cache.lengths && step < whole_chunks ? whole_chunks : work.chunks;
+  }
 };
+
+// The consumer of a CTA that has one work tile: takes its state through every stage of `smem`.
+template <typename T, typename Step, typename Storage>
+__device__ __forceinline__ void scan_work_tile(Storage& smem, ChunkContext context,
+                                               const Cache& cache) {
+  const Sizes& sizes = context.sizes;
+  const ScanParams& scan = context.scan;
+  const WorkTile& work = context.work;
+  if (work.sequence.slot < 0) context.fill_output<T>();
+  State state;
+  state.fill(work.sequence.fill_value());
+  if (work.state_in) state.load(sizes, work.state_in, context.value_start());
+  const int chunks = warp_uniform(work.chunks);
+  PipelineState pipe{Storage::kStages};
+  for (int done = 0;;) {
+    context.step = done;
+    float* destination = Step::kBackward ? nullptr : context.state_destination(cache);
+    if (destination) state.store(sizes, destination, context.value_start());
+    if (done == chunks) break;
+    const int stop = Step::kBackward ? chunks : warp_uniform(context.next_destination(cache));
+    do {
+      context.step = step_after<Step>(work, done);
+      smem.pipeline.consumer_wait(pipe);
+      Step::template run<T>(state, smem.stages[pipe.index()], context);
+      smem.pipeline.consumer_release(pipe);
+      pipe.advance();
+    } while (++done < stop);
+  }
+  if (scan.state_out && work.number < sizes.sequences) {
+    state.store(sizes, state_at(scan.state_out, sizes, work.number, work.head),
+                context.value_start());
+  }
+}
 
 // Issues `operands tiles^T` as one wgmma batch.
 template <typename T>
@@ -94,11 +141,10 @@ __device__ __forceinline__ AccTile multiply_and_decay_state(State& state,
                                                             const ChunkContext& context) {
   operands[0] = downcast<T>(state.tiles[0]), operands[1] = downcast<T>(state.tiles[1]);
   AccTile product;
-  state.settle();
   warpgroup_arrive(operands[0], operands[1]);
   issue_state_gemm<T>(product, operands, tiles);
-  state.decay(stage);
   if (context.scan.saved.states) context.save_state(operands);
+  state.decay(stage);
   warpgroup_wait<0>(product, state.tiles[0], state.tiles[1]);
   return product;
 }

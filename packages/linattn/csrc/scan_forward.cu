@@ -5,7 +5,7 @@
 // state, for the output only, and for the state only.
 #include "scan_forward.cuh"
 
-#include "scan.cuh"
+#include "long_scan.cuh"
 
 namespace samebits::linattn {
 namespace {
@@ -89,7 +89,8 @@ struct ForwardStep {
 
     OperandTile v_new = downcast<T>(v_new_acc);
     Overflows overflows = 0;
-    if (any_overflow<T>(v_new)) overflows = drop_overflows<T>(v_new, residuals, v_tile, stage.inverse);
+    if (any_overflow<T>(v_new))
+      overflows = drop_overflows<T>(v_new, residuals, v_tile, stage.inverse);
     warpgroup_arrive(output, v_new);
     warpgroup_gemm<T, Major::K>(output, v_new, stage.a_qk, kAccumulate);
     warpgroup_commit_batch();
@@ -103,8 +104,8 @@ struct ForwardStep {
 
 void scan_forward(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
   if (scan.prepared.chunks) return prepared_scan_forward(call, cache, scan, stream);
-  if (scan.output.data) return launch_scan<ForwardStep>(call, cache, scan, stream);
-  launch_scan<StateOnlyStep>(call, cache, scan, stream);
+  if (scan.output.data) return launch_best_scan<ForwardStep>(call, cache, scan, stream);
+  launch_best_scan<StateOnlyStep>(call, cache, scan, stream);
 }
 
 }  // namespace samebits::linattn

@@ -10,8 +10,9 @@
 namespace samebits::linattn {
 
 template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment residual(const KeyStage<kRule>& stage, const OperandTile& v_tile,
-                                             const AccTile& k_state, int b) {
+__device__ __forceinline__ Fragment residual(const KeyStage<kRule>& stage,
+                                             const OperandTile& v_tile, const AccTile& k_state,
+                                             int b) {
   const AccFragment value = upcast<T>(v_tile.frag[b]);
   if constexpr (kRule == Rule::kGdn) {
     return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b), value));
@@ -22,8 +23,8 @@ __device__ __forceinline__ Fragment residual(const KeyStage<kRule>& stage, const
 
 // With a scalar gate, k_write's row factors go into v_new before it is rounded.
 template <typename T, Rule kRule>
-__device__ __forceinline__ Fragment v_new_for_state(const KeyStage<kRule>& stage, const AccTile& v_new,
-                                                    int b) {
+__device__ __forceinline__ Fragment v_new_for_state(const KeyStage<kRule>& stage,
+                                                    const AccTile& v_new, int b) {
   if constexpr (kRule == Rule::kGdn) {
     return downcast<T>(v_new.frag[b] * broadcast_columns(stage.k_write_scale, b));
   } else {

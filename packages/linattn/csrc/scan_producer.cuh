@@ -47,41 +47,38 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
     factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
   }
   warpgroup_wait<0>(a_kk, factors);
+  // Every warp does the same, since a branch for each block costs more in instruction fetches.
+  // `invert` reads only the blocks below the diagonal.
+  AccFragment diagonal;
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_kk(scratch, warp_id, b, -a_kk.frag[b] * factors.frag[b]);
+    const AccFragment block = -a_kk.frag[b] * factors.frag[b];
+    scratch.a_kk.store(warp_id, b, downcast<__half>(block));
+    diagonal = make_acc([&](int i) { return b == 0 || b == warp_id ? block.x[i] : diagonal.x[i]; });
   }
+  store_a_kk(scratch, warp_id, warp_id, diagonal);
   if (!kUsesQ) return;
   AccTile a_qk;
   issue_gemm(a_qk, stage.q_tiles);
   warpgroup_wait<0>(a_qk);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_qk<T>(stage, warp_id, b, a_qk.frag[b] * factors.frag[b] * scale);
+    const AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
+    const int below = 16 * warp_id + frag_row(0) - frag_column(0);
+    const AccFragment causal = make_acc([&](int i) {
+      return below >= 16 * b + i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? block.x[i] : 0.0f;
+    });
+    stage.a_qk.store(warp_id, b, downcast<T>(causal));
   }
-}
-
-// Brings a chunk that `produce_stage` will load into L2.
-template <Rule kRule>
-__device__ __forceinline__ void prefetch_inputs(const Call& call, const TokenTensor& input,
-                                                const WorkTile& work, int step, bool with_input, bool with_q = true, bool with_w = true) {
-  const Sizes& sizes = call.sizes;
-  const Chunk chunk = work.sequence.chunk(step);
-  prefetch_rows(call.k, chunk, work.key_head, sizes.key_dim);
-  if (with_q) prefetch_rows(call.q, chunk, work.key_head, sizes.key_dim);
-  prefetch_rows(call.g, chunk, work.head, kRule == Rule::kGdn ? 1 : sizes.key_dim);
-  prefetch_rows(call.b, chunk, work.head, kRule == Rule::kGdn2 ? sizes.key_dim : 1);
-  if (with_input) prefetch_rows(input, chunk, work.head, sizes.value_dim);
-  if (kRule == Rule::kGdn2 && with_w) prefetch_rows(call.w, chunk, work.head, sizes.value_dim);
 }
 
 // `input` is v, or grad_output in the backward scan. The gates are loaded before `acquire_stage()`,
 // which waits until the consumers have released the stage. A KeyStage gets no `input`.
-template <typename T, Rule kRule, typename Step, typename AnyStage, typename Claim, typename Prefetch>
+template <typename T, Rule kRule, typename Step, typename AnyStage, typename Claim>
 __device__ __forceinline__ void produce_stage(AnyStage& stage, ProducerStorage<kRule>& scratch,
                                               const Call& call, const Cache& cache,
                                               const TokenTensor& input, const WorkTile& work,
-                                              int step, int value_tiles, Claim acquire_stage, Prefetch prefetch) {
+                                              int step, int value_tiles, Claim acquire_stage) {
   const Sizes& sizes = call.sizes;
   Chunk chunk = work.sequence.chunk(step);
   chunk.cached = Step::kBackward ? 0 : warp_uniform(chunk.cached);
@@ -104,9 +101,9 @@ __device__ __forceinline__ void produce_stage(AnyStage& stage, ProducerStorage<k
     copy_rows(stage.q_tiles, kHeadTiles, call.q, TokenTensor{}, chunk, key_head, 0, sizes.key_dim);
   cp_async_commit();
   if constexpr (!std::is_same_v<AnyStage, KeyStage<kRule>>)
-    copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start, sizes.value_dim);
+    copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start,
+              sizes.value_dim);
   cp_async_commit();
-  prefetch();
   if (has_scalars) write_row_factors(stage, scratch, scalars, call, chunk);
   constexpr bool kGatesValues = kRule == Rule::kGdn2 && !Step::kBackward;
   const int value_end = min(value_start + value_tiles * kTileWidth, sizes.value_dim);

@@ -14,9 +14,9 @@ constexpr int kMaxWorkTiles = 48;  // for one CTA
 
 struct Schedule {
   int work_tiles, ctas;
-  int split;           // 1 if each head is two work tiles, to fill more SMs
-  int value_tiles;     // blocks of 64 value channels in a work tile
-  bool is_short;       // few chunks a sequence, so loading states is much of the work
+  int split;        // 1 if each head is two work tiles, to fill more SMs
+  int value_tiles;  // blocks of 64 value channels in a work tile
+  bool is_short;    // few chunks a sequence, so loading states is much of the work
 };
 
 inline Schedule make_schedule(const Call& call, Stream stream) {
@@ -32,8 +32,7 @@ inline Schedule make_schedule(const Call& call, Stream stream) {
   const bool is_short = int64_t{sizes.batch} * sizes.tokens < int64_t{4 * kChunk} * sizes.sequences;
   const int64_t waves = ceil_div(work_tiles, available * kMaxWorkTiles);
   const int ctas = is_short ? std::min(work_tiles, waves * available) : work_tiles;
-  return {static_cast<int>(work_tiles), ctas,     split,
-          value_tiles >> split,         is_short};
+  return {static_cast<int>(work_tiles), ctas, split, value_tiles >> split, is_short};
 }
 
 struct alignas(16) WorkTile {

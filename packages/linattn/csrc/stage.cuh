@@ -43,6 +43,7 @@ struct Stage : KeyStage<kRule> {
 // Zeroes what no producer writes: the upper triangles, and channels past a narrow head's.
 template <int kThreads, Rule kRule>
 __device__ __forceinline__ void clear(KeyStage<kRule>& stage) {
+#pragma unroll 1
   for (int at = thread_index(); at < kChunk * 8; at += kThreads) {
     stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
     if constexpr (kRule != Rule::kGdn) {

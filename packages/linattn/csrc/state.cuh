@@ -76,10 +76,6 @@ struct State {
     }
   }
 
-  // Tells ptxas that the last step's update has ended. Otherwise it makes `decay` wait for every
-  // product in flight (C7517).
-  __device__ __forceinline__ void settle() { warpgroup_wait<0>(tiles[0], tiles[1]); }
-
   template <Rule kRule>
   __device__ __forceinline__ void decay(const KeyStage<kRule>& stage) {
 #pragma unroll
@@ -91,7 +87,6 @@ struct State {
         block = block * broadcast_columns(stage.decay, b);
       }
     }
-    warpgroup_fence_operand(tiles[0]), warpgroup_fence_operand(tiles[1]);
   }
 
   // Issues `state += operand rows`.

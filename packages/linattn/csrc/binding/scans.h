@@ -15,9 +15,9 @@ SAMEBITS_FIELDS(Call, rule, sizes, q, k, v, g, b, w, offsets, malformed, gate, s
                 beta_range);
 SAMEBITS_FIELDS(Checkpoints, states, offsets, every);
 SAMEBITS_FIELDS(Saved, states, v_new);
-SAMEBITS_FIELDS(Prepared, chunks, ready, count, tune);
-SAMEBITS_FIELDS(ScanParams, state_in, state_in_stride, state_out, input, output, saved,
-                checkpoints, prepared);
+SAMEBITS_FIELDS(Prepared, chunks, ready, count);
+SAMEBITS_FIELDS(ScanParams, state_in, state_in_stride, state_out, input, output, saved, checkpoints,
+                prepared);
 
 inline void attend(const Call& call, const ScanParams& scan, Stream stream) {
   plan(call, scan.checkpoints, stream);

@@ -17,7 +17,7 @@ from samebits.linattn.cuda.fields import (
 )
 
 _CTA_CHANNELS = 64
-_MIN_PREPARED_TOKENS = 512  # a sequence, on average
+_MIN_PREPARED_TOKENS = 256  # a sequence, on average
 
 
 def attend(call: Attend, out: Attended) -> None:
@@ -68,7 +68,6 @@ def prepared_fields(call: Call, inputs: Fields) -> Fields | None:
         "chunks": call.q.new_empty((*shape, size), dtype=torch.uint8),
         "ready": call.q.new_empty(shape, dtype=torch.int32),
         "count": shape[0],
-        "tune": 0,
     }
 
 
