@@ -36,8 +36,10 @@ struct RawScalar {
       : RawScalar(values.data, at, values.dtype, present && values.data) {}
 
   __device__ __forceinline__ float as(Dtype dtype) const {
-    const uint32_t bits = low | uint32_t{high} << 16;
-    return dtype == Dtype::kFloat32 ? __uint_as_float(bits) : unpack_pair(bits, dtype).x;
+    // Selects, since branches here would be most of the code that converts a chunk's gates.
+    const uint32_t bits = __byte_perm(low, high, dtype == Dtype::kFloat32 ? 0x5410 : 0x1032);
+    const float half = unpack_pair<__half>(low).x;
+    return dtype == Dtype::kFloat16 ? half : __uint_as_float(bits);
   }
 };
 

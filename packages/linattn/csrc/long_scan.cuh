@@ -32,34 +32,34 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
   constexpr int kStages = LongScanStorage::kStages;
   const WorkTile& work = smem.work;
   ProducerStorage<Rule::kGdn>& scratch = smem.producers[producer];
-  const int chunks = warp_uniform(work.chunks), warp_id = warp_uniform(warp());
+  const int chunks = warp_uniform(work.chunks);
   for (int done = producer; done < chunks; done += LongScanTraits::kProducers) {
     const PipelineState pipe{kStages, done % (2 * kStages)};
     Stage<Rule::kGdn>& stage = smem.stages[pipe.index()];
     Mbarrier& keys_loaded = smem.keys_loaded[pipe.index()];
     Chunk chunk = work.sequence.chunk(step_after<Step>(work, done));
     chunk.cached = 0;
-    // Warp 0 is the first to finish an inverse, and so the first here.
-    if (warp_id == 0) {
+    const int warp_id = warp_uniform(warp());
+    if (warp_id == 1) {
+      RowScalars<Rule::kGdn> scalars;
+      scalars.load(call, Cache{}, chunk, work.head);
       smem.pipeline.producer_acquire(pipe);
-      if (elect_one()) {
-        const int head = work.key_head;
-        tma_load_rows(stage.k_tiles, kHeadTiles, descriptors.k, call.k, chunk, head, 0,
-                      keys_loaded);
-        if (Step::kUsesQ) {
-          tma_load_rows(stage.q_tiles, kHeadTiles, descriptors.q, call.q, chunk, head, 0,
-                        keys_loaded);
-        }
-        keys_loaded.arrive();
-        tma_load_rows(stage.v_tiles, value_tiles, descriptors.input, input, chunk, work.head,
-                      work.value_start, smem.pipeline.full[pipe.index()]);
-      }
-      __syncwarp();
+      write_row_factors(stage, scratch, scalars, call, chunk);
+    } else {
+      smem.pipeline.producer_acquire(pipe);
     }
-    RowScalars<Rule::kGdn> scalars;
-    if (warp_id == 1) scalars.load(call, Cache{}, chunk, work.head);
-    smem.pipeline.producer_acquire(pipe);
-    if (warp_id == 1) write_row_factors(stage, scratch, scalars, call, chunk);
+    // Warp 0 has the least of an inverse to do, so it is the first here.
+    if (warp_id == 0 && elect_one()) {
+      const int head = work.key_head;
+      tma_load_rows(stage.k_tiles, kHeadTiles, descriptors.k, call.k, chunk, head, 0, keys_loaded);
+      if (Step::kUsesQ)
+        tma_load_rows(stage.q_tiles, kHeadTiles, descriptors.q, call.q, chunk, head, 0,
+                      keys_loaded);
+      keys_loaded.arrive();
+      tma_load_rows(stage.v_tiles, value_tiles, descriptors.input, input, chunk, work.head,
+                    work.value_start, smem.pipeline.full[pipe.index()]);
+    }
+    __syncwarp();
     keys_loaded.wait(pipe.phase());
     if (call.normalize) {
 #pragma unroll 1

@@ -38,20 +38,22 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
       warpgroup_gemm<T, Major::K, Major::K>(dots, later[p], stage.k_tiles[p], p > 0);
     warpgroup_commit_batch();
   };
-  // One product at a time, for lack of registers.
+  // For lack of registers: one product at a time, and the last factors after the first product.
   const int warp_id = warp_uniform(warp());
   AccTile a_kk, factors;
+  const auto compute_factors = [&](int b) {
+    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  };
   issue_gemm(a_kk, stage.k_tiles);
 #pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
-  }
-  warpgroup_wait<0>(a_kk, factors);
+  for (int b = 0; b < 3; ++b) compute_factors(b);
+  warpgroup_wait<0>(a_kk);
   // Every warp does the same, since a branch for each block costs more in instruction fetches.
   // `invert` reads only the blocks below the diagonal.
   AccFragment diagonal;
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
+    if (b == 3) compute_factors(b);
     const AccFragment block = -a_kk.frag[b] * factors.frag[b];
     scratch.a_kk.store(warp_id, b, downcast<__half>(block));
     diagonal = make_acc([&](int i) { return b == 0 || b == warp_id ? block.x[i] : diagonal.x[i]; });

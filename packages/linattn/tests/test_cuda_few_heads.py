@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from samebits.core import fast_path, use_backend
 from samebits.core.testing import assert_same_bits
@@ -103,10 +104,10 @@ def test_cuda_takes_one_long_sequence_to_the_scan_for_few_heads(rule, run):
     inputs = {name: torch.cat([x] * 16, 1) for name, x in piece.items()}
     many = {name: x.expand(9, *x.shape[1:]) for name, x in inputs.items()}
     expected = run.forward(rule, many).output[:1]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recorded:
         outputs = [run.forward(rule, inputs).output for _ in range(4)]
         torch.cuda.synchronize()
-    assert any("prepared_scan_kernel" in event.name for event in profile.events())
+    assert any("prepared_scan_kernel" in event.name for event in recorded.events())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs.append(run.forward(rule, inputs).output)
     for _ in range(2):
