@@ -3,8 +3,8 @@
 //
 // Grid: one CTA for each work tile.
 //
-// GDN's warps are limited by latency, and each fetches its instructions once a chunk. So this
-// kernel leaves out of its loops whatever such a call doesn't need.
+// The limit is the shared-memory pipe, which cp.async also occupies. The kernel leaves out whatever
+// such a call doesn't need, since a short call's time goes largely to fetching instructions.
 #pragma once
 
 #include "scan.cuh"

@@ -10,6 +10,8 @@
 namespace samebits::linattn {
 namespace {
 
+// The code that saves for backward slows a step by 5% even when it is jumped over.
+template <bool kSaves>
 struct ForwardStep {
   static constexpr bool kBackward = false, kUsesQ = true;
 
@@ -24,12 +26,13 @@ struct ForwardStep {
       warpgroup_gemm<T, Major::K>(output, state_operand[p], stage.q_tiles[p], p > 0);
       warpgroup_commit_batch();
     };
+    state.settle();
     warpgroup_arrive(state_operand[0], state_operand[1]);
     issue_state_gemm<T>(k_state, state_operand, stage.k_erase_tiles());
     issue_output(0);
     const OperandTile v = v_tile.load_transposed();
     state.decay(stage);
-    if (context.scan.saved.states) context.save_state(state_operand);
+    if (kSaves) context.save_state(state_operand);
     warpgroup_wait<1>(k_state, state.tiles[0], state.tiles[1]);
     const OperandTile residuals = issue_v_new<T>(v_new_acc, stage, v, k_state);
     issue_output(1);
@@ -39,7 +42,7 @@ struct ForwardStep {
     OperandTile state_update =
         make_operand([&](int b) { return v_new_for_state<T>(stage, v_new_acc, b); });
     const bool overflowed = any_overflow<T>(v_new);
-    if (context.scan.saved.v_new) context.save_v_new(v_new);
+    if (kSaves) context.save_v_new(v_new);
     warpgroup_wait<0>(output);
     if constexpr (kRule == Rule::kGdn) scale_columns(output, stage.q_scale);
     Overflows overflows = 0;
@@ -65,8 +68,7 @@ struct BackwardStep {
     AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
     OperandTile grad_state_operand[kHeadTiles] = {downcast<T>(left), downcast<T>(right)};
     AccTile grad_v_new_acc, grad_residual_acc;
-    // Nothing is in flight, but without this ptxas makes the decay wait for the product.
-    warpgroup_wait<0>(left, right);
+    grad_state.settle();
     warpgroup_arrive(grad_state_operand[0], grad_state_operand[1]);
     issue_state_gemm<T>(grad_v_new_acc, grad_state_operand, stage.k_tiles);
     OperandTile grad_output = io_tile.load_transposed();
@@ -120,8 +122,10 @@ struct BackwardStep {
 
 void prepared_scan_forward(const Call& call, const Cache& cache, const ScanParams& scan,
                            Stream stream) {
-  if (scan.output.data) return launch_prepared_scan<ForwardStep>(call, cache, scan, stream);
-  launch_prepared_scan<StateOnlyStep>(call, cache, scan, stream);
+  if (!scan.output.data) return launch_prepared_scan<StateOnlyStep>(call, cache, scan, stream);
+  with_flag(scan.saved.states != nullptr, [&](auto saves) {
+    launch_prepared_scan<ForwardStep<decltype(saves)::value>>(call, cache, scan, stream);
+  });
 }
 
 void prepared_scan_backward(const Call& call, const ScanParams& scan, Stream stream) {

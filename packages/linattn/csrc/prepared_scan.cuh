@@ -24,53 +24,52 @@ struct PreparedScanStorage {
   Pipeline<kStages> pipeline;
 };
 
-// Issues the copies of a chunk. Every thread must then arrive at `full`.
+// Issues the copies of a chunk. Every thread must then arrive at `full`. Each warp issues one kind,
+// since a single warp would take longer over them all than the consumer takes over a step.
 template <Rule kRule, typename Step>
 __device__ __forceinline__ void load_stage(Stage<kRule, 1>& stage, Mbarrier& full, const Call& call,
                                            const Cache& cache, const ScanParams& scan,
-                                           const InputDescriptors* descriptors,
-                                           const WorkTile& work, int step) {
+                                           const InputDescriptors& descriptors,
+                                           bool has_descriptors, const WorkTile& work, int step,
+                                           int warp_id) {
   using Layout = PreparedLayout<kRule>;
   constexpr bool kLoadsV = Step::kBackward || !Layout::kHasV;  // from the call's own tensor
   const Sizes& sizes = call.sizes;
   const Layout layout(call.normalize);
   const Chunk chunk = work.sequence.chunk(step);
-  const bool by_tma = descriptors && warp_uniform(chunk.cached) == 0;
-  const auto load = [&](SmemTile* tiles, int count, const TmaDescriptor InputDescriptors::* which,
-                        const TokenTensor& x, const TokenTensor& cached, int head, int first_column,
-                        int width) {
-    if (!by_tma) {
-      copy_rows(tiles, count, x, cached, chunk, head, first_column, width);
-    } else if (warp_uniform(warp()) == 0 && elect_one()) {
-      tma_load_rows(tiles, count, descriptors->*which, x, chunk, head, first_column, full);
+  const bool loads_k = !layout.has_keys, loads_q = loads_k && Step::kUsesQ;
+  const bool by_tma = has_descriptors && chunk.cached == 0;
+  const int key_head = work.key_head;
+  if (elect_one()) {
+    if (warp_id == 0) {
+      const int64_t index = prepared_index(sizes, work, step);
+      const auto load = [&](void* target, int offset, int bytes) {
+        full.expect_tx(bytes);
+        tma_load_bulk(target, layout.address(scan.prepared, index, offset), bytes, full);
+      };
+      layout.for_parts(Step::kUsesQ, [&](int offset, int bytes) {
+        load(reinterpret_cast<char*>(&stage) + offset, offset, bytes);
+      });
+      const int v_offset = Layout::kV + work.value_start / kTileWidth * sizeof(SmemTile);
+      if (!kLoadsV) load(stage.v_tiles, v_offset, sizeof(SmemTile));
+    } else if (warp_id == 1 && by_tma && loads_k) {
+      tma_load_rows(stage.k_tiles, kHeadTiles, descriptors.k, call.k, chunk, key_head, 0, full);
+    } else if (warp_id == 2 && by_tma && loads_q) {
+      tma_load_rows(stage.q_tiles, kHeadTiles, descriptors.q, call.q, chunk, key_head, 0, full);
+    } else if (warp_id == 3 && by_tma && kLoadsV) {
+      tma_load_rows(stage.v_tiles, 1, descriptors.input, scan.input, chunk, work.head,
+                    work.value_start, full);
     }
-    __syncwarp();
-  };
-  if (warp_uniform(warp()) == 1 && elect_one()) {
-    const auto load_prepared = [&](void* target, int offset, int bytes) {
-      full.expect_tx(bytes);
-      tma_load_bulk(target,
-                    layout.address(scan.prepared, prepared_index(sizes, work, step), offset), bytes,
-                    full);
-    };
-    layout.for_parts(Step::kUsesQ, [&](int offset, int bytes) {
-      load_prepared(reinterpret_cast<char*>(&stage) + offset, offset, bytes);
-    });
-    const int v_offset = Layout::kV + work.value_start / kTileWidth * sizeof(SmemTile);
-    if (!kLoadsV) load_prepared(stage.v_tiles, v_offset, sizeof(SmemTile));
   }
   __syncwarp();
-  if (!layout.has_keys) {
-    const int head = work.key_head, width = sizes.key_dim;
-    load(stage.k_tiles, kHeadTiles, &InputDescriptors::k, call.k, cache.k, head, 0, width);
-    if (Step::kUsesQ)
-      load(stage.q_tiles, kHeadTiles, &InputDescriptors::q, call.q, {}, head, 0, width);
-  }
-  if (kLoadsV) {
-    load(stage.v_tiles, 1, &InputDescriptors::input, scan.input, cache.v, work.head,
-         work.value_start, sizes.value_dim);
-  }
   if (by_tma) return;
+  if (loads_k)
+    copy_rows(stage.k_tiles, kHeadTiles, call.k, cache.k, chunk, key_head, 0, sizes.key_dim);
+  if (loads_q) copy_rows(stage.q_tiles, kHeadTiles, call.q, {}, chunk, key_head, 0, sizes.key_dim);
+  if (kLoadsV) {
+    copy_rows(stage.v_tiles, 1, scan.input, cache.v, chunk, work.head, work.value_start,
+              sizes.value_dim);
+  }
   cp_async_commit();
   cp_async_wait<0>();
   fence_proxy_async();
@@ -79,11 +78,12 @@ __device__ __forceinline__ void load_stage(Stage<kRule, 1>& stage, Mbarrier& ful
 template <Rule kRule, typename Step>
 __device__ __forceinline__ void load_and_store(PreparedScanStorage<kRule>& smem, const Call& call,
                                                const Cache& cache, const ScanParams& scan,
-                                               const InputDescriptors* descriptors,
-                                               const WorkTile& work) {
+                                               const InputDescriptors& descriptors,
+                                               bool has_descriptors, const WorkTile& work) {
   constexpr int kStages = PreparedScanStorage<kRule>::kStages;
   constexpr int kFlagsAtOnce = 8;  // reading one takes about as long as a step
   const Sizes& sizes = call.sizes;
+  const int warp_id = warp_uniform(warp());
   PipelineState pipe{kStages};
   for (int done = 0; done < work.chunks + kStages; ++done, pipe.advance()) {
     if (done % kFlagsAtOnce == 0) {
@@ -104,7 +104,7 @@ __device__ __forceinline__ void load_and_store(PreparedScanStorage<kRule>& smem,
     }
     if (done >= work.chunks) continue;
     load_stage<kRule, Step>(stage, smem.pipeline.full[pipe.index()], call, cache, scan, descriptors,
-                            work, step_after<Step>(work, done));
+                            has_descriptors, work, step_after<Step>(work, done), warp_id);
     smem.pipeline.producer_commit(pipe);
   }
 }
@@ -129,8 +129,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1)
   if (warpgroup_index() == 0) {
     scan_work_tile<T, Step>(smem, {call.sizes, scan, work}, cache);
   } else {
-    load_and_store<kRule, Step>(smem, call, cache, scan, has_descriptors ? &descriptors : nullptr,
-                                work);
+    load_and_store<kRule, Step>(smem, call, cache, scan, descriptors, has_descriptors, work);
     grid_dependency_wait();  // so that the next kernel follows both
   }
 }

@@ -1,5 +1,6 @@
-// The backward scan's step; scan.cuh has the kernel. It goes from the last chunk to the first,
-// through the same stages as the forward scan. With dS the gradient of the next state:
+// The backward scan's step; scan.cuh and long_scan.cuh have the kernels. It goes from the last
+// chunk to the first, through the same stages as the forward scan. With dS the gradient of the next
+// state:
 //
 //   grad_v_new = k_write dS + a_qk^T grad_output
 //   grad_residual = inverse^T grad_v_new

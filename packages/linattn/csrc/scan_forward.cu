@@ -1,5 +1,5 @@
-// The forward scan's steps; scan.cuh has the kernel. Training, prefill and decode all run it: a
-// cached call recomputes its open chunk from the cached rows and the new ones.
+// The forward scan's steps; scan.cuh and long_scan.cuh have the kernels. A cached call recomputes
+// its open chunk from the cached rows and the new ones.
 //
 // There are three schedules of the arithmetic in scan_forward.cuh: for the output and the next
 // state, for the output only, and for the state only.

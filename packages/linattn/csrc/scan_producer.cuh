@@ -48,7 +48,7 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
 #pragma unroll
   for (int b = 0; b < 3; ++b) compute_factors(b);
   warpgroup_wait<0>(a_kk);
-  // Every warp does the same, since a branch for each block costs more in instruction fetches.
+  // Every warp does the same, which is less code than a branch for each block.
   // `invert` reads only the blocks below the diagonal.
   AccFragment diagonal;
 #pragma unroll

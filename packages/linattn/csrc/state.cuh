@@ -76,6 +76,10 @@ struct State {
     }
   }
 
+  // Tells ptxas that the last step's update has ended. Otherwise it may make `decay` wait for every
+  // product in flight.
+  __device__ __forceinline__ void settle() { warpgroup_wait<0>(tiles[0], tiles[1]); }
+
   template <Rule kRule>
   __device__ __forceinline__ void decay(const KeyStage<kRule>& stage) {
 #pragma unroll

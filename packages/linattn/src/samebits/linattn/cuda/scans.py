@@ -17,7 +17,8 @@ from samebits.linattn.cuda.fields import (
 )
 
 _CTA_CHANNELS = 64
-_MIN_PREPARED_TOKENS = 256  # a sequence, on average
+# A sequence's average length from which a second launch pays. A scalar gate has less to prepare.
+_MIN_SCALAR_GATE_TOKENS, _MIN_CHANNEL_GATE_TOKENS = 1024, 256
 
 
 def attend(call: Attend, out: Attended) -> None:
@@ -76,8 +77,9 @@ def has_few_long_heads(call: Call) -> bool:
     batch, tokens, heads, value_dim = call.v.shape
     sequences = sequence_count(call)
     ctas = sequences * heads * -(-value_dim // _CTA_CHANNELS)
+    min_tokens = _MIN_SCALAR_GATE_TOKENS if call.g.ndim == 3 else _MIN_CHANNEL_GATE_TOKENS
     return (
         sequences <= _C.MAX_PREPARED_SEQUENCES
-        and batch * tokens >= _MIN_PREPARED_TOKENS * sequences
+        and batch * tokens >= min_tokens * sequences
         and 0 < 2 * ctas <= multiprocessors(call.q.get_device())
     )
