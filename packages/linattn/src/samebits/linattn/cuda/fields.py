@@ -1,6 +1,7 @@
 """What the kernels accept, and each struct of csrc/linattn.h as a dict."""
 
 import importlib
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -80,6 +81,10 @@ def scan_fields(
     }
 
 
+@overload
+def aligned(x: Tensor) -> Tensor: ...
+@overload
+def aligned(x: None) -> None: ...
 def aligned(x: Tensor | None) -> Tensor | None:
     """The tensor, or a copy if its rows can't be read as whole vectors."""
     if x is None or (x.data_ptr() % VECTOR_BYTES == 0 and x.is_contiguous()):
