@@ -82,7 +82,7 @@ struct IntraSums {
 // On entry the stage holds q and k, and for GDN-2, b in float16 in k_erase's tiles. Without kUsesQ
 // it has no q, and the compiler removes that arithmetic.
 template <typename T, Rule kRule, bool kUsesQ>
-__device__ __forceinline__ void channel_gate_intra(Stage<kRule>& stage,
+__device__ __forceinline__ void channel_gate_intra(KeyStage<kRule>& stage,
                                                    ProducerStorage<kRule>& scratch, float scale,
                                                    int width) {
   constexpr bool kHasBeta = kRule != Rule::kGdn2;
@@ -144,7 +144,8 @@ __device__ __forceinline__ void channel_gate_intra(Stage<kRule>& stage,
 
   sums.qk_diagonal[0] = warp_pairwise_sum<4>(sums.qk_diagonal[0]),
   sums.qk_diagonal[1] = warp_pairwise_sum<4>(sums.qk_diagonal[1]);
-  if (kUsesQ) store_a_qk<T>(stage, warp_id, warp_id, sums.diagonal_block(0));
+  if (kUsesQ)
+    stage.a_qk.store(warp_id, warp_id, downcast<T>(lower_triangle(sums.diagonal_block(0), 0)));
   store_a_kk(scratch, warp_id, warp_id, sums.diagonal_block(2));
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {

@@ -1,4 +1,4 @@
-// Stores a chunk's a_qk, and inverts I - a_kk. Each warp has 16 rows of both.
+// Inverts a chunk's I - a_kk. Each warp has 16 rows of it, and of a_qk.
 //
 //   a_qk[t, j] = q_t . k_write_j  for j <= t        a_kk[t, j] = -k_erase_t . k_write_j  for j < t
 //
@@ -11,14 +11,7 @@
 
 namespace samebits::linattn {
 
-// These two store fragment b of a warp's rows, for b <= warp_id. The others stay zero.
-template <typename T>
-__device__ __forceinline__ void store_a_qk(CommonStage& stage, int warp_id, int b,
-                                           AccFragment a_qk) {
-  if (b == warp_id) a_qk = lower_triangle(a_qk, 0);
-  stage.a_qk.store(warp_id, b, downcast<T>(a_qk));
-}
-
+// Stores fragment b of a warp's rows, for b <= warp_id.
 __device__ __forceinline__ void store_a_kk(CommonProducerStorage& scratch, int warp_id, int b,
                                            const AccFragment& a_kk) {
   if (b != warp_id) return scratch.a_kk.store(warp_id, b, downcast<__half>(a_kk));
@@ -63,12 +56,12 @@ __device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][
 //
 //   X[i, j] = (sum of X[i, m] a_kk[m, j] for m > j) X[j, j]
 template <typename T>
-__device__ __forceinline__ void invert(CommonStage& stage, CommonProducerStorage& scratch) {
+__device__ __forceinline__ void invert(SmemTile& inverse, CommonProducerStorage& scratch) {
   const int i = warp_uniform(warp());
   const AccFragment diagonal = invert_diagonal_block<T>(scratch.diagonal[i]);
   Fragment solved[4] = {downcast<__half>(diagonal)};  // by distance from the diagonal
   scratch.a_kk.store(i, i, solved[0]);
-  stage.inverse.store(i, i, downcast<T>(diagonal));
+  inverse.store(i, i, downcast<T>(diagonal));
   warpgroup_sync();
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {
@@ -85,7 +78,7 @@ __device__ __forceinline__ void invert(CommonStage& stage, CommonProducerStorage
     const Fragment left = nan_unless_finite(downcast<__half>(sum), own_rows);
     warp_gemm<__half>(entry, left, scratch.a_kk.load_transposed(j, j));
     solved[distance] = downcast<__half>(entry);
-    stage.inverse.store(i, j, downcast<T>(entry));
+    inverse.store(i, j, downcast<T>(entry));
   }
 }
 
