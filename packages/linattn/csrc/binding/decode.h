@@ -1,10 +1,12 @@
 #pragma once
 
+#include "../decode.h"
 #include "scans.h"
 
 SAMEBITS_FIELDS(Cache, lengths, length_stride, slots, slot_count, k, v, g, b);
 
 inline void append(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
+  if (is_decode(call, scan)) return decode(call, cache, scan, stream);
   plan(call, {}, stream);
   scan_forward(call, cache, scan, stream);
   if (!scan_appends(call, cache)) append_to_cache(call, cache, stream);
