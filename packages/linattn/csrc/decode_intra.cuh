@@ -6,135 +6,182 @@
 
 namespace samebits::linattn {
 
-// sum += a x, where x is 16 values of a 16-bit type. Every column of `sum` gets the product.
+// A slice of a block's rows as an operand, in the order of channels of channel_gate_intra.cuh.
+__device__ __forceinline__ ChannelSlice slice_of(int block, int slice) {
+  const int first = (16 * block + quad()) * 128 + (quad_lane() * 8 ^ quad() * 16);
+  return {(first ^ slice % 4 * 32) + slice / 4 * int{sizeof(SmemTile)}};
+}
+
+__device__ __forceinline__ Fragment load_slice(SmemTile* tiles, int block, int slice) {
+  const ChannelSlice place = slice_of(block, slice);
+  const uint2 upper = place.at(tiles, 0), lower = place.at(tiles, 1);
+  return {upper.x, lower.x, upper.y, lower.y};
+}
+
+// sum += a q, for one slice. Every column of `sum` gets the product.
 template <typename T>
-__device__ __forceinline__ void warp_gemv(float (&sum)[4], const Fragment& a, const void* x,
-                                          int block) {
-  const uint32_t* pairs = static_cast<const uint32_t*>(x) + 8 * block + quad_lane();
-  mma_m16n8k16<T>(sum, a, pairs[0], pairs[4]);
+__device__ __forceinline__ void add_query_product(float (&sum)[4], const Fragment& a,
+                                                  const CommonDecodeStorage& smem, int slice) {
+  const uint2 q = smem.q[slice][quad_lane()];
+  mma_m16n8k16<T>(sum, a, q.x, q.y);
 }
 
 template <typename T>
-__device__ __forceinline__ void scalar_gate_a_kk(DecodeStorage<Rule::kGdn>& smem) {
+__device__ __forceinline__ void scalar_gate_a_kk(CommonDecodeStorage& smem, int last_block) {
+  CommonProducerStorage& scratch = smem.scratch;
   const int warp_id = warp_uniform(warp());
-  AccTile dots, factors;
+  AccTile dots;
   warpgroup_arrive();
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p)
+  unrolled<kHeadTiles>([&](int p) {
     warpgroup_gemm<T, Major::K, Major::K>(dots, smem.k_tiles[p], smem.k_tiles[p], p > 0);
+  });
   warpgroup_commit_batch();
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    factors.frag[b] =
-        pair_decays(smem.scratch.g_cumsum, b) * broadcast_columns(smem.scratch.beta, b);
-  }
+  AccTile factors;
+  unrolled<4>([&](int b) {
+    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  });
   warpgroup_wait<0>(dots, factors);
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_kk(smem.scratch, warp_id, b, -dots.frag[b] * factors.frag[b]);
-  }
+  if (warp_id > last_block) return;
+  unrolled<4>([&](int b) {
+    if (b <= warp_id) store_a_kk(scratch, warp_id, b, -dots.frag[b] * factors.frag[b]);
+  });
 }
 
-// Each warp of a warpgroup takes 16 keys.
+// A warp takes a block of keys.
 template <typename T>
-__device__ __forceinline__ void scalar_gate_a_qk(DecodeStorage<Rule::kGdn>& smem, int row,
-                                                 float scale) {
+__device__ __forceinline__ void scalar_gate_a_qk(CommonDecodeStorage& smem, int row, float scale) {
   float dots[4] = {};
-#pragma unroll
-  for (int b = 0; b < 4 * kHeadTiles; ++b)
-    warp_gemv<T>(dots, smem.k_tiles[b / 4].load(warp(), b % 4), smem.q, b);
+  unrolled<kSlices>([&](int slice) {
+    add_query_product<T>(dots, load_slice(smem.k_tiles, warp(), slice), smem, slice);
+  });
   const int half = quad_lane() % 2, key = 16 * warp() + 8 * half + quad();
   const float* g_cumsum = smem.scratch.g_cumsum;
   const float factor = fast_exp2(g_cumsum[row] - g_cumsum[key]) * smem.scratch.beta[key];
-  if (quad_lane() < 2) smem.a_qk[key] = pack_pair<T>((half ? dots[2] : dots[0]) * factor * scale, 0);
+  if (quad_lane() < 2)
+    smem.a_qk[key] = pack_pair<T>((half ? dots[2] : dots[0]) * factor * scale, 0);
 }
 
-// The same slices and levels as `channel_gate_intra`, for the warps that have rows. Every row takes
-// the new token's q, and only `new_row`'s results for it are kept.
+__device__ __forceinline__ float4 row_of(const AccFragment& values, int m) {
+  return {values.x[4 * m], values.x[4 * m + 1], values.x[4 * m + 2], values.x[4 * m + 3]};
+}
+
+template <Rule kRule>
+__device__ __forceinline__ AccFragment block_decay(const DecodeStorage<kRule>& smem, int block,
+                                                   int slice) {
+  const float4 four = smem.block_decays[block][slice][quad_lane()];
+  return concat(four, four);
+}
+
+// For channel gates, the pairs within a warp's block. Every row takes the new token's q, and only
+// `new_row`'s results for it are kept.
 template <typename T, Rule kRule>
-__device__ __forceinline__ void channel_gate_row_intra(DecodeStorage<kRule>& smem, int new_row,
-                                                       float scale, int width) {
-  constexpr bool kHasBeta = kRule != Rule::kGdn2;
-  ProducerStorage<kRule>& scratch = smem.scratch;
-  const int warp_id = warp_uniform(warp()), last_warp = new_row / 16, row = 16 * warp_id + quad();
-  const bool lower = new_row & 8, fills_chunk = new_row == kChunk - 1;
-  const bool has_query = row == (new_row & ~8);
-  const int first_offset = row * 128 + (quad_lane() * 8 ^ quad() * 16);
-  const AccFragment beta =
-      make_acc([&](int i) { return kHasBeta ? scratch.beta[row + i / 4 * 8] : 1; });
+__device__ __forceinline__ void pairs_within_block(DecodeStorage<kRule>& smem, int block,
+                                                   int new_row, float scale) {
+  const int row = 16 * block + quad();
+  const bool has_query = row == (new_row & ~8), lower = new_row & 8;
+  const float* betas = smem.scratch.beta + row;
+  const AccFragment beta = make_acc([&](int i) { return betas[i / 4 * 8]; });
   IntraSums sums{};
-  float a_qk[3][4] = {};  // an earlier warp's keys x the 8 rows around the new one
-  const int slices = warp_id <= last_warp ? (width + 15) / 16 : 0;
 #pragma unroll 1
-  for (int at = 0; at < slices; ++at) {
-    const ChannelSlice slice{(first_offset ^ at % 4 * 32) + at / 4 * int{sizeof(SmemTile)}};
-    const float4* gates = &scratch.gates[row][4 * (at ^ row % 2) + quad_lane()];
-    const AccFragment logs = concat(gates[0], gates[8 * kMaxHeadDim / 4]);
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const ChannelSlice place = slice_of(block, slice);
+    float4 &upper_gates = smem.own_gates(block, slice, 0),
+           &lower_gates = smem.own_gates(block, slice, 1);
+    const AccFragment logs = concat(upper_gates, lower_gates), k = place.load<T>(smem.k_tiles);
     SegmentDecays<RowsAcrossLanes> segments{make_acc([&](int i) { return fast_exp(logs.x[i]); })};
-    uint2& q = reinterpret_cast<uint2*>(smem.q)[4 * at + quad_lane()];
-    const AccFragment k = slice.load<T>(smem.k_tiles);
-    AccFragment query = upcast<T>(Fragment{q.x, q.y, q.x, q.y}) * scale;
-    AccFragment k_write = kHasBeta ? k * beta : k;
-    AccFragment k_erase =
-        (kHasBeta ? -k : -k * slice.load<__half>(smem.k_write_tiles)) * segments.total;
+    const uint2 q = smem.q[slice][quad_lane()];
+    AccFragment query = upcast<T>(Fragment{q.x, q.y, q.x, q.y}) * scale, k_write = k, k_erase = -k;
+    if constexpr (kRule == Rule::kGdn2) {
+      k_erase = k_erase * place.load<__half>(smem.block_keys);
+    } else {
+      k_write = k_write * beta;
+    }
     unrolled<8>([&](int i) {
       sums.qk_diagonal[i / 4] = fmaf(query.x[i], k_write.x[i], sums.qk_diagonal[i / 4]);
     });
-    query = query * segments.total;
+    query = query * segments.total, k_erase = k_erase * segments.total;
     unrolled<kBlockLevels>([&](int level) {
       sums.add_level<T>(level, query, k_erase, k_write);
       segments.merge(level, k_write, query, k_erase);
     });
-    query = make_acc([&](int i) { return lower ? query.x[4 + i % 4] : query.x[i % 4]; });
+    upper_gates = row_of(k_erase, 0), lower_gates = row_of(k_erase, 1);
+    place.store<T>(smem.block_keys, k_write);
+    if (has_query)
+      smem.block_query[slice][quad_lane()] = lower ? row_of(query, 1) : row_of(query, 0);
+    if (quad() == 0) smem.block_decays[block][slice][quad_lane()] = row_of(segments.total, 0);
+    if (__builtin_expect(new_row != kChunk - 1, true)) continue;
 
-    uint4(&keys)[4][32] = scratch.k_exchange[at % 2];
-    float4(&totals)[4][4] = scratch.decay_exchange[at % 2];
-    const auto first_four = [](const AccFragment& f) {
-      return float4{f.x[0], f.x[1], f.x[2], f.x[3]};
-    };
-    keys[warp_id][lane()] = as_vector(slice_operand<T>(k_write));
-    if (quad() == 0) totals[warp_id][quad_lane()] = first_four(segments.total);
-    named_barrier_sync(kSliceExchanged, kWarp * (last_warp + 1));
-    const auto decay_over = [&](int other) {
-      return concat(totals[other][quad_lane()], totals[other][quad_lane()]);
-    };
-#pragma unroll
-    for (int distance = 1; distance < 4; ++distance) {
-      if (distance > warp_id) break;
-      const uint4 vector = keys[warp_id - distance][lane()];
-      const Fragment earlier{vector.x, vector.y, vector.z, vector.w}, rounded = downcast<T>(query);
-      mma_m16n8k16<T>(a_qk[distance - 1], earlier, rounded.x[0], rounded.x[1]);
-      warp_gemm<T>(sums.a_kk[distance - 1], slice_operand<T>(k_erase), earlier);
-      const AccFragment skipped = decay_over(warp_id - distance);
-      query = query * skipped, k_erase = k_erase * skipped;
-    }
-    slice.store<T>(smem.k_tiles, k_erase);
-    if (has_query) q = {downcast<T>(query).x[0], downcast<T>(query).x[1]};
-    if (!fills_chunk) continue;
+    warpgroup_sync();  // the chunk is full, so all warps are here
 #pragma unroll 1
-    for (int later = 3; later > warp_id; --later)
-      k_write = k_write * decay_over(later), segments.total = segments.total * decay_over(later);
-    slice.store<T>(smem.k_write_tiles, k_write);
-    if (row == 0) reinterpret_cast<float4*>(smem.decay)[4 * at + lane()] = first_four(segments.total);
+    for (int later = 3; later > block; --later) {
+      const AccFragment skipped = block_decay(smem, later, slice);
+      k_write = k_write * skipped, segments.total = segments.total * skipped;
+    }
+    place.store<T>(smem.k_tiles, k_write);
+    if (row == 0)
+      reinterpret_cast<float4*>(smem.decay)[4 * slice + lane()] = row_of(segments.total, 0);
   }
 
-  store_a_kk(scratch, warp_id, warp_id, sums.diagonal_block(2));
-#pragma unroll
-  for (int distance = 1; distance < 4; ++distance) {
-    if (distance > warp_id) break;
-    store_a_kk(scratch, warp_id, warp_id - distance, sums.a_kk[distance - 1]);
-    if (warp_id != last_warp || quad_lane() != new_row % 8 / 2) continue;
-    const float* sum = a_qk[distance - 1];
-    uint16_t* entries = smem.a_qk + 16 * (warp_id - distance) + quad();
-    entries[0] = pack_pair<T>(new_row % 2 ? sum[1] : sum[0], 0);
-    entries[8] = pack_pair<T>(new_row % 2 ? sum[3] : sum[2], 0);
+  store_a_kk(smem.scratch, block, block, sums.diagonal_block(2));
+  if (block != new_row / 16) return;
+  for (float& sum : sums.qk_diagonal) sum = warp_pairwise_sum<4>(sum);
+  const Fragment a_qk = downcast<T>(sums.diagonal_block(0));
+  uint32_t* pairs = reinterpret_cast<uint32_t*>(smem.a_qk) + 8 * block + quad_lane();
+  if (has_query) pairs[0] = lower ? a_qk.x[1] : a_qk.x[0], pairs[4] = a_qk.x[3];
+}
+
+// Multiplies rows of `block` by the keys of each earlier block, nearest first, and so decays them
+// from the chunk's start. Calls `store(earlier block, product)`.
+template <typename T, Rule kRule, typename Store>
+__device__ __forceinline__ void pairs_across_blocks(DecodeStorage<kRule>& smem, int block,
+                                                    AccFragment (&rows)[kSlices], Store store) {
+#pragma unroll 1
+  for (int earlier = block - 1; earlier >= 0; --earlier) {
+    AccFragment sum{};
+    unrolled<kSlices>([&](int slice) {
+      warp_gemm<T>(sum, slice_operand<T>(rows[slice]), load_slice(smem.block_keys, earlier, slice));
+      rows[slice] = rows[slice] * block_decay(smem, earlier, slice);
+    });
+    store(earlier, sum);
   }
-  unrolled<2>([&](int m) { sums.qk_diagonal[m] = warp_pairwise_sum<4>(sums.qk_diagonal[m]); });
-  const Fragment diagonal = downcast<T>(sums.diagonal_block(0));
-  if (has_query) {
-    uint32_t* pairs = reinterpret_cast<uint32_t*>(smem.a_qk) + 8 * warp_id + quad_lane();
-    pairs[0] = lower ? diagonal.x[1] : diagonal.x[0], pairs[4] = diagonal.x[3];
-  }
+}
+
+// The scan does both kinds of pairs in one loop, with a barrier for each slice. Two passes take
+// less time when only one chunk is in flight.
+template <typename T, Rule kRule>
+__device__ __forceinline__ void channel_gate_row_intra(DecodeStorage<kRule>& smem, int new_row,
+                                                       float scale, const Dev& dev, int at) {
+  const int block = warp_uniform(warp()), last_block = new_row / 16;
+  if (block <= last_block) pairs_within_block<T>(smem, block, new_row, scale);
+  warpgroup_sync();
+  dev.mark(at, 4);
+  if (block > last_block) return;
+
+  AccFragment rows[kSlices];
+  unrolled<kSlices>([&](int slice) {
+    rows[slice] = concat(smem.own_gates(block, slice, 0), smem.own_gates(block, slice, 1));
+  });
+  pairs_across_blocks<T>(smem, block, rows, [&](int earlier, const AccFragment& a_kk) {
+    smem.scratch.a_kk.store(block, earlier, downcast<__half>(a_kk));
+  });
+  unrolled<kSlices>(
+      [&](int slice) { smem.k_erase(block, slice) = as_vector(slice_operand<T>(rows[slice])); });
+  if (block > 0) return;
+
+  // The first block has no earlier one, so its warp takes q.
+  unrolled<kSlices>([&](int slice) {
+    const float4 query = smem.block_query[slice][quad_lane()];
+    rows[slice] = concat(query, query);
+  });
+  pairs_across_blocks<T>(smem, last_block, rows, [&](int earlier, const AccFragment& sum) {
+    const Fragment a_qk = downcast<T>(sum);
+    uint32_t* pairs = reinterpret_cast<uint32_t*>(smem.a_qk) + 8 * earlier + quad_lane();
+    if (quad() == 0) pairs[0] = a_qk.x[0], pairs[4] = a_qk.x[2];
+  });
+  unrolled<kSlices>([&](int slice) {
+    const Fragment q = downcast<T>(rows[slice]);
+    if (quad() == 0) smem.q[slice][quad_lane()] = {q.x[0], q.x[1]};
+  });
 }
 
 }  // namespace samebits::linattn

@@ -3,25 +3,25 @@
 
 #include "samebits/sm90/named_barrier.cuh"
 #include "sequences.cuh"
-#include "stage.cuh"
+#include "state.cuh"
 
 namespace samebits::linattn {
 
 constexpr int kDecodeThreads = 2 * kWarpgroupThreads;
+constexpr int kMaxDecodeHeads = 64;           // for one CTA
+constexpr int kSlices = kMaxHeadDim / 16;  // of 16 channels, which one mma sums
 
 // The warpgroups' own barriers are 1 and 2.
-enum DecodeBarrier { kRowKnown = 3, kTokenStored, kKeysReady, kInverseReady, kSliceExchanged };
+enum DecodeBarrier { kStorageFree = 3, kKeysReady, kInverseReady };
 
-// The head that a CTA decodes.
-struct DecodeHead {
+// One head of one sequence.
+struct alignas(16) DecodeHead {
   int sequence, slot, head, key_head;
-  bool appends_key;  // the first of the heads that share it does
-  int mode;                  // DEV
-  unsigned long long* marks;  // DEV
-  __device__ __forceinline__ void mark(int i) const {
-#ifdef TIMERS
-    if (marks && threadIdx.x % 128 == 0) marks[blockIdx.x * 16 + i] = clock64();
-#endif
+  int row;           // the new token's, in the open chunk
+  bool appends_key;  // the first of the heads that share a key does
+
+  __device__ __forceinline__ float* state(const Sizes& sizes, const ScanParams& scan) const {
+    return state_at(scan.state_in + slot * scan.state_in_stride, sizes, 0, head);
   }
 
   __device__ __forceinline__ char* token(const TokenTensor& x, int own_head) const {
@@ -29,41 +29,59 @@ struct DecodeHead {
   }
 
   template <typename Value>
-  __device__ __forceinline__ void append(const TokenTensor& cached, uint32_t row, uint32_t channel,
+  __device__ __forceinline__ void append(const TokenTensor& cached, uint32_t channel,
                                          Value value) const {
     reinterpret_cast<Value*>(address(cached, slot, row, head))[channel] = value;
   }
 };
 
-__device__ __forceinline__ int get_slot(const Cache& cache, int number) {
-  if (!cache.slots.data) return number;
-  const int64_t slot = index_at(cache.slots, number);
-  return slot < kPadding || slot >= cache.slot_count ? kMalformed : slot;
-}
-
-// The open chunk's rows up to the new token's, and zeros after it. v is held multiplied by w.
-template <Rule kRule>
+// The tiles have the open chunk's rows up to the new token's, and zeros to the end of its block. v
+// is multiplied by w, and the consumer replaces it by the residuals.
 struct CommonDecodeStorage {
   SmemTile k_tiles[kHeadTiles], v_tiles[kHeadTiles], inverse;
-  ProducerStorage<kRule> scratch;
-  uint4 q[kMaxHeadDim / kVector];  // the new token's
-  uint16_t a_qk[kChunk];           // its row of a_qk. Entries past the diagonal are undefined
-  int row;                         // its row in the chunk
+  CommonProducerStorage scratch;
+  uint2 q[kSlices][4];    // the new token's
+  uint16_t a_qk[kChunk];  // its row of a_qk, whose entries past the diagonal are undefined
+  DecodeHead heads[kMaxDecodeHeads];
 };
 
-// With channel gates, q and k_tiles end as the decayed q and -k_erase. The rest is for a token that
-// fills its chunk. Until then, GDN-2 has b in k_write_tiles.
+// With channel gates, the producer applies the decays to q. If the token fills its chunk, it also
+// turns k into k_write, and writes `decay`.
 template <Rule kRule>
-struct DecodeStorage : CommonDecodeStorage<kRule> {
-  SmemTile k_write_tiles[kHeadTiles];
+struct DecodeStorage : CommonDecodeStorage {
+  SmemTile block_keys[kHeadTiles];  // k_write, decayed to its block's end. At first GDN-2's b
+  // Log decays, then -k_erase. Odd rows swap each two slices, against bank conflicts.
+  float4 gates[kChunk][kMaxHeadDim / 4];
+  float4 block_decays[4][kSlices][4], block_query[kSlices][4];
   float decay[kMaxHeadDim];
+
+  // A thread's four channels of a slice, in row `8 m + quad` of a block.
+  __device__ __forceinline__ float4& own_gates(int block, int slice, int m) {
+    return gates[16 * block + 8 * m + quad()][4 * (slice ^ quad() % 2) + quad_lane()];
+  }
+
+  // The same memory at last has a slice of -k_erase, as an operand.
+  __device__ __forceinline__ uint4& k_erase(int block, int slice) {
+    return reinterpret_cast<uint4&>(own_gates(block, slice, 0));
+  }
 };
 
 // With a scalar gate, the factors are those of a Stage.
 template <>
-struct DecodeStorage<Rule::kGdn> : CommonDecodeStorage<Rule::kGdn> {
+struct DecodeStorage<Rule::kGdn> : CommonDecodeStorage {
   alignas(8) float k_erase_scale[kChunk], k_write_scale[kChunk];
   float decay;
+};
+
+// DEV
+struct Dev {
+  int mode;
+  unsigned long long* marks;
+  __device__ __forceinline__ void mark(int at, int i) const {
+#ifdef TIMERS
+    if (marks && threadIdx.x % 128 == 0) marks[(blockIdx.x + at * gridDim.x) * 16 + i] = clock64();
+#endif
+  }
 };
 
 }  // namespace samebits::linattn

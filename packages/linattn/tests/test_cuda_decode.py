@@ -125,3 +125,16 @@ def test_cuda_decode_overflows_where_training_does(rule, fault, dtype, run):
     tokens = {name: x for name, x in inputs.items() if name in TOKEN_INPUTS}
     assert_same_bits(with_one_nan(decoded(run, rule, tokens, cache)), with_one_nan(whole.output))
     assert_same_bits(with_one_nan(cache.read()), with_one_nan(whole.final_state))
+
+
+@pytest.mark.parametrize("count", [pytest.param(300, marks=pytest.mark.sanitize), 9000])
+def test_cuda_decode_ctas_take_many_heads_around_padding(rule, count, run):
+    """9000 sequences of two heads are more than the resident CTAs take."""
+    inputs = run.moved(sample(rule, (1, CHUNK + 1), heads=(1, 2), dims=(8, 8), fused=True))
+    whole = run.forward(rule, inputs).output[0]
+    at = torch.arange(count, device=run.device) * 5 % CHUNK
+    cache = with_prefixes(run, rule, inputs, at.tolist())
+    slots = torch.arange(count, device=run.device).where(at % 7 > 0, -1)
+    output = run.forward(rule, tokens_of(inputs, (0, at[:, None])), cache=cache, slots=slots).output
+    assert_same_bits(output[:, 0], whole[at].where(slots[:, None, None] >= 0, 0))
+    assert torch.equal(cache.lengths, at + (slots >= 0))
