@@ -21,10 +21,11 @@ struct RoundedState {
       float4 fours[2][kSlices] = {};
       unrolled<2>([&](int m) {
         const int row = start + 16 * warp() + 8 * m + quad(), channel = 4 * quad_lane();
-        const auto* source = reinterpret_cast<const float4*>(matrix + row * sizes.key_dim + channel);
+        const auto* source =
+            reinterpret_cast<const float4*>(matrix + row * sizes.key_dim + channel);
         const int end = row < sizes.value_dim ? sizes.key_dim - channel : 0;
         unrolled<kSlices>([&](int slice) {
-          if (16 * slice < end) fours[m][slice] = LOAD(source + 4 * slice);
+          if (16 * slice < end) fours[m][slice] = source[4 * slice];
         });
       });
       unrolled<kSlices>([&](int slice) {
@@ -77,7 +78,7 @@ __device__ __forceinline__ void store_residuals(DecodeStorage<kRule>& smem,
 // a_qk, and so become NaN where v_new has overflowed: the scan gives NaN there too.
 template <typename T>
 __device__ __forceinline__ uint32_t finish_output(const float2& from_state, const AccTile& v_new,
-                                                const uint16_t* a_qk, int row) {
+                                                  const uint16_t* a_qk, int row) {
   float sum[4] = {from_state.x, 0, from_state.y, 0};
   const uint32_t* pairs = reinterpret_cast<const uint32_t*>(a_qk) + quad_lane();
 #pragma unroll
@@ -133,20 +134,15 @@ __device__ __forceinline__ void advance_state(DecodeStorage<kRule>& smem, const 
   }
 }
 
-template <typename T, Rule kRule, typename Hook>
+template <typename T, Rule kRule>
 __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const Call& call,
-                                             const ScanParams& scan, const DecodeHead& work, const Dev& dev, int at, Hook hook) {
+                                             const ScanParams& scan, const DecodeHead& work,
+                                             int parity) {
   const Sizes& sizes = call.sizes;
-  named_barrier_arrive<kDecodeThreads>(kStorageFree);
-  dev.mark(at, 7);
-  hook(3);
   RoundedState state;
   state.load<T>(sizes, work.state(sizes, scan));
-  dev.mark(at, 8);
-  hook(4);
 
-  named_barrier_sync<kDecodeThreads>(kKeysReady);
-  dev.mark(at, 9);
+  smem.keys_ready.wait(parity);
   const int row = warp_uniform(work.row);
   store_residuals<T>(smem, state, row / 16);
   float q_state[kHeadTiles][4] = {};
@@ -156,17 +152,13 @@ __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const C
   });
   float2 from_state[] = {{q_state[0][0], q_state[0][2]}, {q_state[1][0], q_state[1][2]}};
   if constexpr (kRule == Rule::kGdn) {
-#ifdef AQKC
-    scalar_gate_a_qk<T>(smem, row, call.scale);
-#endif
     const float q_scale = fast_exp2(smem.scratch.g_cumsum[row]) * call.scale;
     for (float2& pair : from_state) pair.x *= q_scale, pair.y *= q_scale;
   }
   fence_proxy_async();
-  dev.mark(at, 10);
+  warpgroup_sync();
 
-  named_barrier_sync<kDecodeThreads>(kInverseReady);
-  dev.mark(at, 11);
+  smem.inverse_ready.wait(parity);
   AccTile v_new[kHeadTiles];
   warpgroup_arrive();
   unrolled<kHeadTiles>([&](int h) {
@@ -183,9 +175,9 @@ __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const C
     if (h * kTileWidth < channels) target[h * kTileWidth] = pairs[h];
     if (h * kTileWidth + 8 < channels) target[h * kTileWidth + 8] = pairs[h] >> 16;
   });
-  dev.mark(at, 12);
   if (__builtin_expect(row == kChunk - 1, false))
     advance_state<T>(smem, sizes, work.state(sizes, scan), v_new);
+  smem.released.arrive();
 }
 
 }  // namespace samebits::linattn

@@ -150,11 +150,10 @@ __device__ __forceinline__ void pairs_across_blocks(DecodeStorage<kRule>& smem, 
 // less time when only one chunk is in flight.
 template <typename T, Rule kRule>
 __device__ __forceinline__ void channel_gate_row_intra(DecodeStorage<kRule>& smem, int new_row,
-                                                       float scale, const Dev& dev, int at) {
+                                                       float scale) {
   const int block = warp_uniform(warp()), last_block = new_row / 16;
   if (block <= last_block) pairs_within_block<T>(smem, block, new_row, scale);
   warpgroup_sync();
-  dev.mark(at, 4);
   if (block > last_block) return;
 
   AccFragment rows[kSlices];

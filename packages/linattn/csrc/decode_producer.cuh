@@ -39,34 +39,28 @@ __device__ __forceinline__ void copy_cached_gates(DecodeStorage<kRule>& smem, co
   }
 }
 
-// A warpgroup prefetches a head's cached rows into L2.
+// Prefetches a head's state into L2. With a scalar gate the consumer gets to it sooner, and more
+// than the half that it loads first gains nothing.
 template <Rule kRule>
-__device__ __forceinline__ void prefetch_cached_rows(const Sizes& sizes, const Cache& cache,
-                                                     const DecodeHead& work, bool dense) {
-  constexpr int kLine = 128;
-  const int row = thread_index() % kWarpgroupThreads / 2, first = thread_index() % 2 * kLine;
-  if (row >= work.row) return;
-  const auto prefetch = [&](const TokenTensor& x, int head, int at, int bytes) {
-    if (at < bytes) prefetch_to_l2(address(x, work.slot, row, head) + at);
-    if (dense) prefetch_to_l2(address(x, work.slot, row, head) + at + 64);  // DEV
-  };
-  prefetch(cache.k, work.key_head, first, 2 * sizes.key_dim);
-  prefetch(cache.v, work.head, first, 2 * sizes.value_dim);
-  if (kRule == Rule::kGdn) return;
-  prefetch(cache.g, work.head, first, 4 * sizes.key_dim);
-  prefetch(cache.g, work.head, first + 2 * kLine, 4 * sizes.key_dim);
-  if (kRule == Rule::kGdn2) prefetch(cache.b, work.head, first, 2 * sizes.key_dim);
+__device__ __forceinline__ void prefetch_state(const Sizes& sizes, const float* matrix) {
+  constexpr int kLine = 128 / sizeof(float);
+  const int count = sizes.value_dim * sizes.key_dim / (kRule == Rule::kGdn ? 2 : 1);
+#pragma unroll 1
+  for (int at = thread_index() * kLine; at < count; at += kWarpgroupThreads * kLine)
+    prefetch_to_l2(matrix + at);
 }
 
-template <typename T, Rule kRule, typename Hook>
+// `next` is the CTA's next head, which may be padding. `parity` is that of this head's phases.
+template <typename T, Rule kRule>
 __device__ __forceinline__ void produce_head(DecodeStorage<kRule>& smem, const Call& call,
-                                             const Cache& cache, const DecodeHead work, const Dev& dev, int at, Hook hook) {
+                                             const Cache& cache, const ScanParams& scan,
+                                             const DecodeHead work, const DecodeHead& next,
+                                             int parity) {
   constexpr bool kScalarGate = kRule == Rule::kGdn;
   const Sizes& sizes = call.sizes;
   NewToken<T, kRule> token;
   token.load(call, cache, work);
-  named_barrier_sync<kDecodeThreads>(kStorageFree);
-  dev.mark(at, 0);
+  smem.released.wait(parity ^ 1);
   copy_cached_rows(smem.k_tiles, cache.k, work, work.key_head, sizes.key_dim);
   if constexpr (kRule == Rule::kGdn2)
     copy_cached_rows(smem.block_keys, cache.b, work, work.head, sizes.key_dim);
@@ -74,42 +68,27 @@ __device__ __forceinline__ void produce_head(DecodeStorage<kRule>& smem, const C
   cp_async_commit();
   copy_cached_rows(smem.v_tiles, cache.v, work, work.head, sizes.value_dim);
   cp_async_commit();
-  dev.mark(at, 1);
   token.store(smem, call, cache, work);
-  dev.mark(at, 2);
 
   const int row = warp_uniform(work.row), last_block = row / 16;
   if constexpr (kScalarGate) {
     cp_async_wait<0>();
     fence_proxy_async();
     warpgroup_sync();
-    named_barrier_arrive<kDecodeThreads>(kKeysReady);
-    dev.mark(at, 3);
-    hook(0);
+    smem.keys_ready.arrive();
     scalar_gate_a_kk<T>(smem, last_block);
-#ifndef AQKC
     if (warp_uniform(warp()) <= last_block) scalar_gate_a_qk<T>(smem, row, call.scale);
-#endif
   } else {
     cp_async_wait<1>();
     warpgroup_sync();
-    dev.mark(at, 3);
-    hook(0);
-    channel_gate_row_intra<T>(smem, row, call.scale, dev, at);
+    channel_gate_row_intra<T>(smem, row, call.scale);
     cp_async_wait<0>();
-    named_barrier_arrive<kDecodeThreads>(kKeysReady);
+    smem.keys_ready.arrive();
   }
-  dev.mark(at, 5);
-  hook(1);
-  if (warp_uniform(warp()) <= last_block) {
-    invert<T>(smem.inverse, smem.scratch);
-  } else {
-    warpgroup_sync();  // `invert` has one
-  }
+  if (next.slot >= 0) prefetch_state<kRule>(sizes, next.state(sizes, scan));
+  invert<T>(smem.inverse, smem.scratch);  // its rows after the last block mean nothing
   fence_proxy_async();
-  named_barrier_arrive<kDecodeThreads>(kInverseReady);
-  dev.mark(at, 6);
-  hook(2);
+  smem.inverse_ready.arrive();
 }
 
 }  // namespace samebits::linattn

@@ -1,18 +1,15 @@
 // What the two warpgroups of decode.cu share.
 #pragma once
 
-#include "samebits/sm90/named_barrier.cuh"
+#include "samebits/sm90/mbarrier.cuh"
 #include "sequences.cuh"
 #include "state.cuh"
 
 namespace samebits::linattn {
 
 constexpr int kDecodeThreads = 2 * kWarpgroupThreads;
-constexpr int kMaxDecodeHeads = 64;           // for one CTA
+constexpr int kMaxDecodeHeads = 64;        // for one CTA
 constexpr int kSlices = kMaxHeadDim / 16;  // of 16 channels, which one mma sums
-
-// The warpgroups' own barriers are 1 and 2.
-enum DecodeBarrier { kStorageFree = 3, kKeysReady, kInverseReady };
 
 // One head of one sequence.
 struct alignas(16) DecodeHead {
@@ -42,7 +39,9 @@ struct CommonDecodeStorage {
   CommonProducerStorage scratch;
   uint2 q[kSlices][4];    // the new token's
   uint16_t a_qk[kChunk];  // its row of a_qk, whose entries past the diagonal are undefined
-  DecodeHead heads[kMaxDecodeHeads];
+  DecodeHead heads[kMaxDecodeHeads + 1];  // the CTA's, and then padding
+  // Each has one phase a head. The producer arrives at the first two, and the consumer at the last.
+  Mbarrier keys_ready, inverse_ready, released;
 };
 
 // With channel gates, the producer applies the decays to q. If the token fills its chunk, it also
@@ -71,17 +70,6 @@ template <>
 struct DecodeStorage<Rule::kGdn> : CommonDecodeStorage {
   alignas(8) float k_erase_scale[kChunk], k_write_scale[kChunk];
   float decay;
-};
-
-// DEV
-struct Dev {
-  int mode;
-  unsigned long long* marks;
-  __device__ __forceinline__ void mark(int at, int i) const {
-#ifdef TIMERS
-    if (marks && threadIdx.x % 128 == 0) marks[(blockIdx.x + at * gridDim.x) * 16 + i] = clock64();
-#endif
-  }
 };
 
 }  // namespace samebits::linattn

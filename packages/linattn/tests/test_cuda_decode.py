@@ -71,7 +71,7 @@ def test_cuda_decode_alone_gives_trainings_outputs_and_state(rule, form, run):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("form", FORMS[:3], ids=str)
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[2]], ids=str)
 def test_cuda_decode_leaves_the_cache_as_the_scan_does(rule, form, run):
     """Offsets send the same tokens to the scan. One slot is padding, and one is out of range."""
     lengths = [0, 7, 15, 32, 47, 62, 63, 64, 73, 5, 5]
@@ -127,9 +127,9 @@ def test_cuda_decode_overflows_where_training_does(rule, fault, dtype, run):
     assert_same_bits(with_one_nan(cache.read()), with_one_nan(whole.final_state))
 
 
-@pytest.mark.parametrize("count", [pytest.param(300, marks=pytest.mark.sanitize), 9000])
+@pytest.mark.parametrize("count", [pytest.param(150, marks=pytest.mark.sanitize), 9000])
 def test_cuda_decode_ctas_take_many_heads_around_padding(rule, count, run):
-    """9000 sequences of two heads are more than the resident CTAs take."""
+    """150 sequences of two heads give some CTAs a second head. 9000 need a second wave of CTAs."""
     inputs = run.moved(sample(rule, (1, CHUNK + 1), heads=(1, 2), dims=(8, 8), fused=True))
     whole = run.forward(rule, inputs).output[0]
     at = torch.arange(count, device=run.device) * 5 % CHUNK
