@@ -14,15 +14,6 @@ struct Cache {
   TokenTensor k, v, g, b;
 };
 
-// Whether extra CTAs of the scan append the new rows to the cache, which saves a launch. That is
-// safe for one token, since it overwrites no row that the scan reads.
-inline bool scan_appends(const Call& call, const Cache& cache) {
-  constexpr int kMaxSequences = 128;  // each takes a whole SM
-  const Sizes& sizes = call.sizes;
-  return cache.lengths && !call.offsets.data && sizes.tokens == 1 &&
-         sizes.sequences <= kMaxSequences;
-}
-
 void append_to_cache(const Call& call, const Cache& cache, Stream stream);
 
 }  // namespace samebits::linattn

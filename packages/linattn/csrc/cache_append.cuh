@@ -1,4 +1,4 @@
-// Appends a call's rows past the last chunk boundary to the cache, and advances the slot's length.
+// Appends a call's rows past the last chunk boundary to the cache.
 #pragma once
 
 #include "inputs.cuh"
@@ -62,29 +62,6 @@ __device__ __forceinline__ void append_rows(const Call& call, const Cache& cache
     const int at = first + thread_index() / 8, row = chunk.cached + at / heads;
     append_row<T>(call, cache, chunk, row, at % heads, row < chunk.count);
   }
-}
-
-// Adds one token to a slot's length, which must not change until all its readers have read it. Each
-// of them calls this afterwards, and the last one adds the token. They count themselves in the
-// length's high bits, which `get_sequence` ignores.
-__device__ __forceinline__ void increment_length(const Cache& cache, int slot,
-                                                 uint32_t length_readers) {
-  constexpr int kShift = 40;
-  auto* length = reinterpret_cast<unsigned long long*>(length_of(cache, slot));
-  const uint32_t earlier = atomicAdd(length, 1ull << kShift) >> kShift;
-  if ((earlier + 1) % length_readers == 0)
-    atomicAdd(length, 1 - (uint64_t{length_readers} << kShift));
-}
-
-// For a CTA of the scan that appends a sequence's new row to the cache: see `scan_appends`.
-template <typename T>
-__device__ __forceinline__ void append_token(const Call& call, const Cache& cache, int number,
-                                             uint32_t length_readers) {
-  const Sequence sequence = get_sequence(call, cache, number);
-  if (sequence.slot < 0) return;
-  append_rows<T>(call, cache, sequence, 0, 1);
-  __syncthreads();
-  if (thread_index() == 0) increment_length(cache, sequence.slot, length_readers);
 }
 
 }  // namespace samebits::linattn

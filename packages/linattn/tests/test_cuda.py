@@ -121,7 +121,7 @@ def test_cuda_is_the_default_for_models_head_sizes(run):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("count", [1, 5, 128, 129])
 def test_cuda_counts_and_appends_a_token_once_for_any_number_of_sequences(count, run):
-    """Up to 128, CTAs of the scan do that, and race its own reads of the lengths."""
+    """One head adds the token to a slot's length, and races the other's read of it."""
     inputs = run.moved(sample("gdn", (count, 65), heads=(1, 2), dims=(8, 128), fused=True))
     whole, cache = gdn(**inputs).output, cache_for("gdn", count, inputs)
     slots = torch.arange(count, device=run.device).flip(0)
