@@ -25,46 +25,6 @@ namespace {
 
 constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
-// Masks and stores grad_a_qk (consumer 0) or grad_a_kk (consumer 1). For a scalar gate, `dots` is
-// that matrix without its decays. Each entry then adds its term to the gradient of the later row's
-// cumulative gate, and subtracts it from the earlier row's.
-template <typename T, Rule kRule>
-__device__ __forceinline__ void store_intra_gradients(DqkgStorage& smem, int stage, int consumer,
-                                                      const AccTile& products, const AccTile& dots,
-                                                      float scale) {
-  SmemTile& target = consumer ? smem.grad_a_kk : smem.grad_a_qk;
-  const int warp_id = warp_uniform(warp()), below = frag_row(0) - frag_column(0);
-  float* grad_cumsum = smem.grad_gates[stage].by_pairs[consumer_warp()];
-  AccFragment row_terms{};
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    AccFragment block{};
-    if (b <= warp_id) {
-      block = products.frag[b] * (consumer ? -1 : scale);
-      if (b == warp_id && consumer == 0 && (below == 0 || below == 1)) {
-        smem.grad_a_qk_diagonal[16 * b + quad()] = below ? block.x[1] : block.x[0];
-        smem.grad_a_qk_diagonal[16 * b + 8 + quad()] = below ? block.x[7] : block.x[6];
-      }
-      if (kRule == Rule::kGdn) block = block * pair_decays(smem.rows[stage].g_cumsum, b);
-      if (b == warp_id) block = lower_triangle(block, 1);
-    }
-    target.store(warp_id, b, downcast<T>(block));
-    if constexpr (kRule == Rule::kGdn) {
-      const AccFragment terms = block * dots.frag[b] * broadcast_columns(smem.rows[stage].beta, b);
-      sum_columns(-terms, grad_cumsum, b);
-      row_terms = row_terms + terms;
-    }
-  }
-  if constexpr (kRule == Rule::kGdn) {
-    const float* x = row_terms.x;
-    const float upper = warp_pairwise_sum<4>(x[0] + x[1] + x[4] + x[5]),
-                lower = warp_pairwise_sum<4>(x[2] + x[3] + x[6] + x[7]);
-    __syncwarp();
-    if (quad_lane() < 2)
-      grad_cumsum[16 * warp_id + 8 * quad_lane() + quad()] += quad_lane() ? lower : upper;
-  }
-}
-
 // Consumer 0 adds the gradient of q to those of the group's earlier value heads, and consumer 1
 // that of k. After the last head, each goes back through the norm and stores the result.
 template <typename T>
@@ -118,12 +78,7 @@ __device__ __forceinline__ void reduce_and_store_rows(DqkgStorage& smem, int sta
   }
   if (call.normalize) {
 #pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) {
-      const float inverse = inverse_norm(unit[i]), along = row_dot(grad[i], unit[i]) * inverse;
-#pragma unroll
-      for (int p = 0; p < kHeadTiles; ++p)
-        grad[i][p] = (grad[i][p] + unit[i][p] * (-along * inverse)) * inverse;
-    }
+    for (int i = 0; i < kRowsPerThread; ++i) norm_backward(grad[i], unit[i]);
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) store_row<T>(grad[i], row_of(out, i), width(i));
@@ -156,22 +111,21 @@ __device__ __forceinline__ void consume(DqkgStorage& smem, uint32_t iteration, c
     }
   }
   warpgroup_commit_batch();
-  const float2 dots = state_dots<T>(smem, consumer);
+  const float2 dots = state_dots<T>(smem.state, consumer, [&](int p) { return smem.grad_state.tile(p, consumer); });
   warpgroup_wait<0>(grad_a, grad.query, grad.k_erase, grad.k_write);
   if constexpr (kRule == Rule::kGdn) warpgroup_fence_operand(a_undecayed);
   smem.operands_free.arrive();
 
-  store_intra_gradients<T, kRule>(smem, stage, consumer, grad_a, a_undecayed, call.scale);
+  const ConsumerView view{item.chunk, smem.rows[stage], smem.q_tiles[stage][consumer], smem.k_tiles[stage][consumer], smem.grad_a_qk, smem.grad_a_kk, smem.grad_a_qk_diagonal};
+  store_intra_gradients<T, kRule>(view, smem.grad_gates[stage], consumer, grad_a, a_undecayed, call.scale);
   fence_proxy_async();
   consumers_sync();
-  const ConsumerView view{smem, item, smem.rows[stage], smem.q_tiles[stage][consumer],
-                          smem.k_tiles[stage][consumer]};
   if constexpr (kRule == Rule::kGdn) {
     scalar_gate_gradients<T>(view, smem.grad_gates[stage], grad, dots, call.scale);
   } else {
     RowDecays decays{smem};
     decays.set(gates, call, item);
-    channel_gate_gradients<T, kRule>(view, grad, decays, dots, call, grads);
+    channel_gate_gradients<T, kRule>({view, item}, grad, decays, dots, call, grads);
   }
   consumers_sync();
   reduce_and_store_rows<T>(smem, stage, call, grads, item);

@@ -175,20 +175,24 @@ __device__ __forceinline__ AccFragment reverse_cumsum(const AccFragment& terms, 
   return sums;
 }
 
+struct ChannelGateView : ConsumerView {
+  const HeadChunk& item;
+};
+
 // Fragment b of q and k, and of beta or GDN-2's b.
 template <typename T, Rule kRule>
 struct FragmentInputs {
   AccFragment q, k, factor;
 
   // GDN-2's b comes from global memory, so it is loaded one block ahead.
-  static __device__ __forceinline__ AccFragment load_erase_gate(const ConsumerView& view,
+  static __device__ __forceinline__ AccFragment load_erase_gate(const ChannelGateView& view,
                                                                 const Call& call, int b) {
     AccFragment bits{};
     if (kRule == Rule::kGdn2) load_channels<1>(&bits, call.b, view.item, call.sizes.key_dim, b);
     return bits;
   }
 
-  __device__ __forceinline__ FragmentInputs(const ConsumerView& view, const Call& call, int b,
+  __device__ __forceinline__ FragmentInputs(const ChannelGateView& view, const Call& call, int b,
                                             const AccFragment& erase_gate_bits)
       : q(upcast<T>(view.q.load_transposed(b, warp()))),
         k(upcast<T>(view.k.load_transposed(b, warp()))),
@@ -207,7 +211,7 @@ struct FragmentInputs {
 // whole blocks, which leaves only those within each block to be applied. Returns the thread's part
 // of the gradient that all of the chunk's gates share.
 template <typename T, Rule kRule>
-__device__ __forceinline__ float2 add_inter_block(const ConsumerView& view, GradTiles& grad,
+__device__ __forceinline__ float2 add_inter_block(const ChannelGateView& view, GradTiles& grad,
                                                   const RowDecays& decays, float2 common,
                                                   const Call& call) {
 #pragma unroll
@@ -218,12 +222,12 @@ __device__ __forceinline__ float2 add_inter_block(const ConsumerView& view, Grad
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
     // The branch also keeps the compiler from overlapping blocks, for which it lacks registers.
-    if (warp_uniform(16 * b >= view.item.chunk.count)) break;
+    if (warp_uniform(16 * b >= view.chunk.count)) break;
     const ColumnDecays block = block_decays(b == 3 ? decays.last : decays.stored(b));
     const Fragment k_write =
         downcast<T>(FragmentInputs<T, kRule>(view, call, b, {}).k_write() * block.to_end);
     const AccFragment terms =
-        without_last_row(upcast<T>(k_write) * grad.k_write.frag[b], view.item.chunk, b);
+        without_last_row(upcast<T>(k_write) * grad.k_write.frag[b], view.chunk, b);
     const float* written = terms.x;
     common.x = fmaf(common.x, block.total.x[0], written[0] + written[1] + written[4] + written[5]);
     common.y = fmaf(common.y, block.total.x[2], written[2] + written[3] + written[6] + written[7]);
@@ -231,8 +235,8 @@ __device__ __forceinline__ float2 add_inter_block(const ConsumerView& view, Grad
     for (int later = b + 1; later < 4; ++later) {
       AccFragment &grad_query = grad.query.frag[later], &grad_k_erase = grad.k_erase.frag[later];
       grad_query = grad_query * block.total, grad_k_erase = grad_k_erase * block.total;
-      warp_gemm<T>(grad_query, k_write, view.smem.grad_a_qk.load(later, b));
-      warp_gemm<T>(grad_k_erase, k_write, view.smem.grad_a_kk.load(later, b));
+      warp_gemm<T>(grad_query, k_write, view.grad_a_qk.load(later, b));
+      warp_gemm<T>(grad_k_erase, k_write, view.grad_a_kk.load(later, b));
     }
   }
   return common;
@@ -240,11 +244,11 @@ __device__ __forceinline__ float2 add_inter_block(const ConsumerView& view, Grad
 
 // Adds the terms from within block b to `grad` and `grad_cumsum`.
 template <typename T, Rule kRule>
-__device__ __forceinline__ void add_intra_block(DqkgStorage& smem, int b,
+__device__ __forceinline__ void add_intra_block(const ConsumerView& view, int b,
                                                 const FragmentInputs<T, kRule>& x,
                                                 const AccFragment& decays, GradFragments& grad,
                                                 AccFragment& grad_cumsum) {
-  const Fragment a_qk = mirrored_block(smem.grad_a_qk, b), a_kk = mirrored_block(smem.grad_a_kk, b);
+  const Fragment a_qk = mirrored_block(view.grad_a_qk, b), a_kk = mirrored_block(view.grad_a_kk, b);
   ColumnDecays segments(decays);
 #pragma unroll
   for (int level = 0; level < kBlockLevels; ++level) {
@@ -274,12 +278,11 @@ __device__ __forceinline__ void add_intra_block(DqkgStorage& smem, int b,
 
 // On entry, `grad_tiles` holds the terms that come through the states, without their decays.
 template <typename T, Rule kRule>
-__device__ __forceinline__ void channel_gate_gradients(const ConsumerView& view,
+__device__ __forceinline__ void channel_gate_gradients(const ChannelGateView& view,
                                                        GradTiles& grad_tiles, RowDecays& decays,
                                                        float2 dots, const Call& call,
                                                        const DqkgParams& grads) {
   using Inputs = FragmentInputs<T, kRule>;
-  DqkgStorage& smem = view.smem;
   const HeadChunk& item = view.item;
   AccFragment erase_gate_bits = Inputs::load_erase_gate(view, call, 3);
   const float2 common = add_inter_block<T, kRule>(view, grad_tiles, decays, dots, call);
@@ -300,8 +303,8 @@ __device__ __forceinline__ void channel_gate_gradients(const ConsumerView& view,
       if (distance > b) break;
       AccFragment& sum = grad_tiles.k_write.frag[4 - distance];
       sum = sum * block.total;
-      warp_gemm<T>(sum, query, smem.grad_a_qk.load_transposed(b, b - distance));
-      warp_gemm<T>(sum, k_erase, smem.grad_a_kk.load_transposed(b, b - distance));
+      warp_gemm<T>(sum, query, view.grad_a_qk.load_transposed(b, b - distance));
+      warp_gemm<T>(sum, k_erase, view.grad_a_kk.load_transposed(b, b - distance));
     }
     const AccFragment k_write = upcast<T>(downcast<T>(x.k_write() * block.to_end));
     AccFragment grad_cumsum = -without_last_row(k_write * grad.k_write, item.chunk, b);
@@ -309,7 +312,7 @@ __device__ __forceinline__ void channel_gate_gradients(const ConsumerView& view,
         fma(upcast<T>(query), grad.query, fma(upcast<T>(k_erase), grad.k_erase, grad_cumsum));
     grad = {grad.query * block.from_start, grad.k_erase * block.from_start,
             grad.k_write * block.to_end};
-    add_intra_block(smem, b, x, decays.last, grad, grad_cumsum);
+    add_intra_block(view, b, x, decays.last, grad, grad_cumsum);
 
     if (b > 0) erase_gate_bits = Inputs::load_erase_gate(view, call, b - 1);
     const AccFragment sums = reverse_cumsum(grad_cumsum, later);

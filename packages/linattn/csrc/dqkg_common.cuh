@@ -82,10 +82,11 @@ struct GradTiles {
 
 // A consumer's view of the current stage. The gradients of q and k overwrite them in place.
 struct ConsumerView {
-  DqkgStorage& smem;
-  const HeadChunk& item;
+  const Chunk& chunk;
   RowStorage& rows;
   SmemTile &q, &k;  // its warpgroup's channels
+  SmemTile &grad_a_qk, &grad_a_kk;
+  float* grad_a_qk_diagonal;
 };
 
 // Named barriers 1 to 4 are the warpgroups' own.
@@ -104,18 +105,61 @@ __device__ __forceinline__ void sum_columns(const AccFragment& terms, float* sum
 }
 
 // For each of the thread's two key channels, its part of the sum of state x grad_state over the
-// value channels: the gradient of the chunk's total decay.
-template <typename T>
-__device__ __forceinline__ float2 state_dots(DqkgStorage& smem, int consumer) {
+// value channels: the gradient of the chunk's total decay. `grad_state(p)` is the consumer's tile p.
+template <typename T, typename Tiles>
+__device__ __forceinline__ float2 state_dots(const CoreMatrixTile<kMaxHeadDim>& state, int consumer, Tiles grad_state) {
   AccFragment products{};
+#pragma unroll 1
+  for (int p = 0; p < kHeadTiles; ++p) {
 #pragma unroll
-  for (int b = 0; b < 4 * kHeadTiles; ++b) {
-    warp_gemm<T>(products, smem.state.tile(b / 4, consumer).load_transposed(b % 4, warp()),
-                 smem.grad_state.tile(b / 4, consumer).load_transposed(b % 4, warp()));
+    for (int b = 0; b < 4; ++b) {
+      warp_gemm<T>(products, state.tile(p, consumer).load_transposed(b, warp()),
+                   grad_state(p).load_transposed(b, warp()));
+    }
   }
   const float* x = products.x;
   if (quad_lane() != quad() / 2) return {0, 0};
   return quad() % 2 ? float2{x[1], x[7]} : float2{x[0], x[6]};
+}
+
+// Masks and stores grad_a_qk (consumer 0) or grad_a_kk (consumer 1). For a scalar gate, `dots` is
+// that matrix without its decays. Each entry then adds its term to the gradient of the later row's
+// cumulative gate, and subtracts it from the earlier row's.
+template <typename T, Rule kRule>
+__device__ __forceinline__ void store_intra_gradients(const ConsumerView& view, GatePartials& grad_gates, int consumer,
+                                                      const AccTile& products, const AccTile& dots,
+                                                      float scale) {
+  SmemTile& target = consumer ? view.grad_a_kk : view.grad_a_qk;
+  const int warp_id = warp_uniform(warp()), below = frag_row(0) - frag_column(0);
+  float* grad_cumsum = grad_gates.by_pairs[consumer_warp()];
+  AccFragment row_terms{};
+#pragma unroll
+  for (int b = 0; b < 4; ++b) {
+    AccFragment block{};
+    if (b <= warp_id) {
+      block = products.frag[b] * (consumer ? -1 : scale);
+      if (b == warp_id && consumer == 0 && (below == 0 || below == 1)) {
+        view.grad_a_qk_diagonal[16 * b + quad()] = below ? block.x[1] : block.x[0];
+        view.grad_a_qk_diagonal[16 * b + 8 + quad()] = below ? block.x[7] : block.x[6];
+      }
+      if (kRule == Rule::kGdn) block = block * pair_decays(view.rows.g_cumsum, b);
+      if (b == warp_id) block = lower_triangle(block, 1);
+    }
+    target.store(warp_id, b, downcast<T>(block));
+    if constexpr (kRule == Rule::kGdn) {
+      const AccFragment terms = block * dots.frag[b] * broadcast_columns(view.rows.beta, b);
+      sum_columns(-terms, grad_cumsum, b);
+      row_terms = row_terms + terms;
+    }
+  }
+  if constexpr (kRule == Rule::kGdn) {
+    const float* x = row_terms.x;
+    const float upper = warp_pairwise_sum<4>(x[0] + x[1] + x[4] + x[5]),
+                lower = warp_pairwise_sum<4>(x[2] + x[3] + x[6] + x[7]);
+    __syncwarp();
+    if (quad_lane() < 2)
+      grad_cumsum[16 * warp_id + 8 * quad_lane() + quad()] += quad_lane() ? lower : upper;
+  }
 }
 
 // Zeroes the last row's terms. No gate lies between it and the next state, so they would only
@@ -134,7 +178,7 @@ __device__ __forceinline__ AccFragment store_dq_dk(const ConsumerView& view,
                                                    const AccFragment& q, const AccFragment& k,
                                                    const AccFragment& factor) {
   constexpr bool kHasBeta = kRule != Rule::kGdn2;
-  const AccFragment grad_diagonal = broadcast_columns(view.smem.grad_a_qk_diagonal, b),
+  const AccFragment grad_diagonal = broadcast_columns(view.grad_a_qk_diagonal, b),
                     grad_k_write = fma(grad_diagonal, q, grad.k_write);
   const AccFragment grad_q = fma(grad_diagonal, kHasBeta ? k * factor : k, grad.query);
   const AccFragment grad_k =
@@ -142,6 +186,13 @@ __device__ __forceinline__ AccFragment store_dq_dk(const ConsumerView& view,
   view.q.store_transposed(b, warp(), downcast<T>(grad_q));
   view.k.store_transposed(b, warp(), downcast<T>(grad_k));
   return k * (kHasBeta ? grad_k_write : grad.k_erase);
+}
+
+// Takes a row's gradient back through the L2 norm of `row`.
+__device__ __forceinline__ void norm_backward(AccFragment (&grad)[kHeadTiles], const AccFragment (&row)[kHeadTiles]) {
+  const float inverse = inverse_norm(row), along = row_dot(grad, row) * inverse;
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p) grad[p] = (grad[p] + row[p] * (-along * inverse)) * inverse;
 }
 
 }  // namespace samebits::linattn

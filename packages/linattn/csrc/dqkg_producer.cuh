@@ -81,10 +81,7 @@ __device__ __forceinline__ void write_row_scalars(RowStorage& rows,
 }
 
 template <Rule kRule>
-__device__ __forceinline__ void store_scalar_gradients(DqkgStorage& smem, int stage,
-                                                       const DqkgParams& grads,
-                                                       const HeadChunk& item) {
-  const RowStorage& rows = smem.rows[stage];
+__device__ __forceinline__ void store_scalar_gradients(const RowStorage& rows, const GatePartials& partials, const TokenTensor& grad_g, const TokenTensor& grad_b, const Chunk& chunk, int head) {
   const auto add_partials = [](const WarpPartials& partials, float2 sum) {
 #pragma unroll
     for (int w = 0; w < kConsumerWarps; ++w) {
@@ -94,15 +91,14 @@ __device__ __forceinline__ void store_scalar_gradients(DqkgStorage& smem, int st
     return sum;
   };
   const auto store = [&](const TokenTensor& x, float first, float second) {
-    char* row = new_row(x, item.chunk, item.head, 2 * lane());
-    if (2 * lane() < item.chunk.count) store_one(row, 0, x.dtype, first);
-    if (2 * lane() + 1 < item.chunk.count) store_one(row + x.token_bytes, 0, x.dtype, second);
+    char* row = new_row(x, chunk, head, 2 * lane());
+    if (2 * lane() < chunk.count) store_one(row, 0, x.dtype, first);
+    if (2 * lane() + 1 < chunk.count) store_one(row + x.token_bytes, 0, x.dtype, second);
   };
   const float2 grad_beta = add_partials(rows.grad_beta, {}), slopes = load_pair(rows.beta_slopes);
-  store(grads.b, grad_beta.x * slopes.x, grad_beta.y * slopes.y);
+  store(grad_b, grad_beta.x * slopes.x, grad_beta.y * slopes.y);
   if constexpr (kRule == Rule::kGdn) {
     // A reverse cumulative sum: a gate counts for its own row and every later one.
-    const GatePartials& partials = smem.grad_gates[stage];
     const float2 grad_cumsum =
         add_partials(partials.by_pairs, add_partials(partials.by_states, {}));
     float later = warp_pairwise_sum<kConsumerWarps>(partials.common[lane() % kConsumerWarps]);
@@ -115,7 +111,7 @@ __device__ __forceinline__ void store_scalar_gradients(DqkgStorage& smem, int st
     }
     const float2 gates = load_pair(rows.gates);
     later += grad_cumsum.y;
-    store(grads.g, gates.x <= kGateFloor ? 0 : later + grad_cumsum.x,
+    store(grad_g, gates.x <= kGateFloor ? 0 : later + grad_cumsum.x,
           gates.y <= kGateFloor ? 0 : later);
   }
 }
@@ -126,6 +122,9 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
                                         const DqkgParams& grads, int groups) {
   const Sizes& sizes = call.sizes;
   const bool has_scalars = kRule != Rule::kGdn2 && warp_uniform(warp()) == 1;
+  const auto store_scalars = [&](int stage, const HeadChunk& item) {
+    store_scalar_gradients<kRule>(smem.rows[stage], smem.grad_gates[stage], grads.g, grads.b, item.chunk, item.head);
+  };
   for (int iteration = 0;; ++iteration) {
     const int stage = iteration % 2;
     HeadChunk& item = smem.item(iteration);
@@ -134,7 +133,7 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
                        : first_of_group(call, blockIdx.x, groups);
     }
     if (has_scalars && iteration > 1)
-      store_scalar_gradients<kRule>(smem, stage, grads, smem.item(iteration - 2));
+      store_scalars(stage, smem.item(iteration - 2));
     warpgroup_sync();
 
     const Chunk chunk{item.chunk.batch, item.chunk.token, 0, warp_uniform(item.chunk.count)};
@@ -161,7 +160,7 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
     smem.sync_on_load(iteration);
     if (chunk.count == 0) {
       if (has_scalars && iteration > 0)
-        store_scalar_gradients<kRule>(smem, stage ^ 1, grads, smem.item(iteration - 1));
+        store_scalars(stage ^ 1, smem.item(iteration - 1));
       return;
     }
   }

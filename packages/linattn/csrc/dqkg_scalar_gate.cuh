@@ -11,8 +11,12 @@ template <typename T>
 __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
                                                       GatePartials& grad_gates, GradTiles& grad,
                                                       float2 dots, float scale) {
-  DqkgStorage& smem = view.smem;
   RowStorage& rows = view.rows;
+  // The condition always holds. It makes ptxas leave each accumulator in its registers.
+  const auto multiply = [has_rows = view.chunk.count > 0](AccFragment& x, const AccFragment& by) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) multiply_if(has_rows, x.x[i], by.x[i]);
+  };
   OperandTile k_write_operand;
   float common = (dots.x + dots.y) * rows.decay;
 #pragma unroll
@@ -22,11 +26,11 @@ __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
     const AccFragment from_start = broadcast_columns(rows.from_start, b),
                       k_write = k * broadcast_columns(rows.beta, b);
     k_write_operand.frag[b] = downcast<T>(k_write);
-    grad.query.frag[b] = grad.query.frag[b] * (from_start * scale);
-    grad.k_erase.frag[b] = grad.k_erase.frag[b] * -from_start;
-    grad.k_write.frag[b] = grad.k_write.frag[b] * broadcast_columns(rows.to_end, b);
+    multiply(grad.query.frag[b], from_start * scale);
+    multiply(grad.k_erase.frag[b], -from_start);
+    multiply(grad.k_write.frag[b], broadcast_columns(rows.to_end, b));
     const AccFragment written =
-        without_last_row(k_write * grad.k_write.frag[b], view.item.chunk, b);
+        without_last_row(k_write * grad.k_write.frag[b], view.chunk, b);
 #pragma unroll
     for (int i = 0; i < 8; ++i) common += written.x[i];
     const AccFragment grad_cumsum =
@@ -35,10 +39,10 @@ __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
   }
 
   warpgroup_arrive(k_write_operand, grad.query, grad.k_erase, grad.k_write);
-  warpgroup_gemm<T, Major::K>(grad.query, k_write_operand, smem.grad_a_qk, kAccumulate);
-  warpgroup_gemm<T, Major::K>(grad.k_erase, k_write_operand, smem.grad_a_kk, kAccumulate);
-  warpgroup_gemm<T, Major::MN, Major::MN>(grad.k_write, view.q, smem.grad_a_qk, kAccumulate);
-  warpgroup_gemm<T, Major::MN, Major::MN>(grad.k_write, view.k, smem.grad_a_kk, kAccumulate);
+  warpgroup_gemm<T, Major::K>(grad.query, k_write_operand, view.grad_a_qk, kAccumulate);
+  warpgroup_gemm<T, Major::K>(grad.k_erase, k_write_operand, view.grad_a_kk, kAccumulate);
+  warpgroup_gemm<T, Major::MN, Major::MN>(grad.k_write, view.q, view.grad_a_qk, kAccumulate);
+  warpgroup_gemm<T, Major::MN, Major::MN>(grad.k_write, view.k, view.grad_a_kk, kAccumulate);
   warpgroup_commit_batch();
   common = warp_pairwise_sum<32>(common);
   if (lane() == 0) grad_gates.common[consumer_warp()] = common;

@@ -33,6 +33,28 @@ __device__ __forceinline__ T* map_shared_rank(T* pointer, int rank) {
   return remote;
 }
 
+// Like `Mbarrier::arrive_remote`, but a thread that waits with `wait_acquire_cluster` then sees the
+// writes that this one has made or seen.
+__device__ __forceinline__ void arrive_release_cluster(Mbarrier& barrier, int rank) {
+  asm volatile(
+      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(smem_address(&barrier)),
+      "r"(rank)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_acquire_cluster(Mbarrier& barrier, int parity) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{.reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+        "selp.b32 %0, 1, 0, p;}"
+        : "=r"(done)
+        : "r"(smem_address(&barrier)), "r"(parity)
+        : "memory");
+  } while (!done);
+}
+
 // Stores to the same place in CTA `rank`, and counts the 8 bytes on its barrier, as TMA would.
 __device__ __forceinline__ void store_remote(void* target, float2 value, Mbarrier& barrier,
                                              int rank) {

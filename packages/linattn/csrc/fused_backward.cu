@@ -1,0 +1,99 @@
+// GDN's backward scan and dqkg.cu in one kernel, with the bits of those two. The state's gradient
+// never leaves the SM, and v_new is recomputed from the saved state.
+//
+// Grid: one CTA for each sequence and value head. Those that share a key head form a cluster.
+//
+// Warpgroups 0 and 1, the consumers: each keeps 64 rows of the state's gradient in registers, and
+// goes from the last chunk to the first.
+// Warpgroup 2, the producer: stores the gradients of the step before, and prepares the next chunk.
+#include "fused_backward_consumer.cuh"
+#include "fused_backward_producer.cuh"
+
+namespace samebits::linattn {
+namespace {
+
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+#ifndef CREG
+#define CREG 208
+#endif
+
+__device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBackwardParams& grads, int group) {
+  const int heads = call.sizes.heads, number = blockIdx.x / heads, head = blockIdx.x % heads;
+  const Sequence sequence = get_sequence(call, Cache{}, number);
+  const int chunks = (sequence.length + kChunk - 1) / kChunk;
+  const int64_t last = first_chunk(call, number) + int64_t{chunks} - 1;
+  const auto own = [&](TokenTensor x) {
+    x.data = address(x, sequence.batch, 0, head);
+    return x;
+  };
+  return {sequence, head, head / group, chunks, grads.states + (last * heads + head) * kStateBytes,
+          int64_t{heads} * kStateBytes, own(call.v), own(grads.grad_output), own(grads.v)};
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 1)
+    fused_backward_kernel(const __grid_constant__ Call call,
+                          const __grid_constant__ FusedBackwardParams grads, int group) {
+  constexpr int kRegisters = 168, kConsumerRegisters = CREG;
+  constexpr int kProducerRegisters = 3 * kRegisters - 2 * kConsumerRegisters;
+  FusedStorage& smem = shared_storage<FusedStorage>();
+  if (thread_index() == 0) {
+    smem.work = find_work(call, grads, group);
+    for (Mbarrier& barrier : smem.stage_full) barrier.init(kWarpgroupThreads);
+    for (Mbarrier& barrier : smem.stage_done) barrier.init(kConsumerThreads);
+    smem.state_loaded.init(1), smem.group_ready.init(group), smem.group_read.init(group);
+    fence_barrier_init();
+  }
+  // The producer doesn't write the upper triangles.
+  for (Stage<Rule::kGdn>& stage : smem.stages) {
+    for (int at = thread_index(); at < kChunk * 8; at += kThreads)
+      stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
+  }
+  fence_proxy_async();
+  cluster_sync();
+  if (warpgroup_index() == kHeadTiles) {
+    warpgroup_reg_realloc<kRegisters, kProducerRegisters>();
+    produce_fused<T>(smem, call, grads, group);
+  } else {
+    warpgroup_reg_realloc<kRegisters, kConsumerRegisters>();
+    consume_fused<T>(smem, call, grads);
+  }
+}
+
+}  // namespace
+
+void fused_backward(const Call& call, const FusedBackwardParams& grads, Stream stream) {
+  const Sizes& sizes = call.sizes;
+  const int group = sizes.heads / sizes.key_heads;
+  const Grid grid{int64_t{sizes.sequences} * sizes.heads, kThreads, sizeof(FusedStorage), group};
+#ifdef DEV
+  launch(fused_backward_kernel<__nv_bfloat16>, grid, stream, call, grads, group);
+#else
+  with_type(call, [&](auto type) {
+    launch(fused_backward_kernel<decltype(type)>, grid, stream, call, grads, group);
+  });
+#endif
+}
+
+#ifdef DEV
+void read_ticks(unsigned* out) {
+#ifdef TIMERS
+  cudaMemcpyFromSymbol(out, g_ticks, sizeof(g_ticks));
+#endif
+}
+#else
+int resident_fused_ctas(int device, int group) {
+  const void* kernel = reinterpret_cast<const void*>(fused_backward_kernel<__nv_bfloat16>);
+  check(cudaSetDevice(device));
+  allow_shared_bytes(kernel, device, sizeof(FusedStorage));
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(group), 1, 1};
+  const cudaLaunchConfig_t config{dim3(group), dim3(kThreads), sizeof(FusedStorage), nullptr,
+                                  &cluster, 1};
+  int clusters;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
+  return clusters * group;
+}
+#endif
+
+}  // namespace samebits::linattn
