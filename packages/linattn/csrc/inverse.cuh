@@ -63,12 +63,12 @@ __device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][
 //
 //   X[i, j] = (sum of X[i, m] a_kk[m, j] for m > j) X[j, j]
 template <typename T>
-__device__ __forceinline__ void invert(CommonStage& stage, CommonProducerStorage& scratch) {
+__device__ __forceinline__ void invert(SmemTile& inverse, CommonProducerStorage& scratch) {
   const int i = warp_uniform(warp());
   const AccFragment diagonal = invert_diagonal_block<T>(scratch.diagonal[i]);
   Fragment solved[4] = {downcast<__half>(diagonal)};  // by distance from the diagonal
   scratch.a_kk.store(i, i, solved[0]);
-  stage.inverse.store(i, i, downcast<T>(diagonal));
+  inverse.store(i, i, downcast<T>(diagonal));
   warpgroup_sync();
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {
@@ -85,7 +85,7 @@ __device__ __forceinline__ void invert(CommonStage& stage, CommonProducerStorage
     const Fragment left = nan_unless_finite(downcast<__half>(sum), own_rows);
     warp_gemm<__half>(entry, left, scratch.a_kk.load_transposed(j, j));
     solved[distance] = downcast<__half>(entry);
-    stage.inverse.store(i, j, downcast<T>(entry));
+    inverse.store(i, j, downcast<T>(entry));
   }
 }
 

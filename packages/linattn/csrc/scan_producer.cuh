@@ -116,7 +116,7 @@ __device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStora
     if (kGatesValues) w.apply<T>(stage.v_tiles, call.w.dtype, chunk, value_tiles);
     channel_gate_intra<T, kRule, Step::kUsesQ>(stage, scratch, call.scale, sizes.key_dim);
   }
-  invert<T>(stage, scratch);
+  invert<T>(stage.inverse, scratch);
   cp_async_wait<0>();
   fence_proxy_async();
 }
