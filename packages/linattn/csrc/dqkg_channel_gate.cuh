@@ -319,11 +319,12 @@ __device__ __forceinline__ void channel_gate_gradients(const ChannelGateView& vi
     const AccFragment grad_gate =
         make_acc([&](int i) { return decays.last.x[i] == 0 ? 0 : sums.x[i]; });
     store_channels(grad_gate, grads.g, item, call.sizes.key_dim, b);
-    const AccFragment grad_factor = store_dq_dk<T, kRule>(view, grad, b, x.q, x.k, x.factor);
+    const InputGradFragments result = input_gradients<T, kRule>(view, grad, b, x.q, x.k, x.factor);
+    result.store(view, b);
     if constexpr (kRule == Rule::kGdn2) {
-      store_channels(grad_factor, grads.b, item, call.sizes.key_dim, b);
+      store_channels(result.factor_terms, grads.b, item, call.sizes.key_dim, b);
     } else {
-      sum_columns(grad_factor, view.rows.grad_beta[consumer_warp()], b);
+      sum_columns(result.factor_terms, view.rows.grad_beta[consumer_warp()], b);
     }
     if (b > 0) decays.last = decays.stored(b - 1);
   }

@@ -22,18 +22,35 @@ __device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBack
   const Sequence sequence = get_sequence(call, Cache{}, number);
   const int chunks = (sequence.length + kChunk - 1) / kChunk;
   const int64_t last = first_chunk(call, number) + int64_t{chunks} - 1;
-  const auto own = [&](TokenTensor x) {
-    x.data = address(x, sequence.batch, 0, head);
-    return x;
+  const auto origin = [&](const TokenTensor& x, int head) {
+    const int64_t bytes = sequence.batch * x.batch_bytes + head * x.head_bytes;
+    return floating_coord(bytes / 2, x.token_bytes / 2, 0, sequence.start + sequence.length);
   };
-  return {sequence, head, head / group, chunks, grads.states + (last * heads + head) * kStateBytes,
-          int64_t{heads} * kStateBytes, own(call.v), own(grads.grad_output), own(grads.v)};
+  return {sequence, head, head / group, group, chunks, grads.states + (last * heads + head) * kStateBytes,
+          int64_t{heads} * kStateBytes, origin(call.q, head / group), origin(call.k, head / group),
+          origin(call.v, head), origin(grads.grad_output, head), grads.v};
+}
+
+FusedDescriptors describe(const Call& call, const FusedBackwardParams& grads) {
+  const Sizes& sizes = call.sizes;
+  const auto input = [](const TokenTensor& x) {
+    return make_floating_tma_descriptor(x.data, kMaxHeadDim, x.token_bytes / 2, kChunk);
+  };
+  const auto result = [&](const TokenTensor& x, int heads) {
+    const int64_t width = int64_t{heads} * kMaxHeadDim;
+    return make_tma_descriptor(
+        {x.data, sizes.tokens, width, width, sizes.batch, sizes.tokens * width}, kChunk);
+  };
+  return {input(call.q), input(call.k), input(call.v), input(grads.grad_output),
+          result(grads.q, sizes.key_heads), result(grads.k, sizes.key_heads),
+          result(grads.v, sizes.heads)};
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     fused_backward_kernel(const __grid_constant__ Call call,
-                          const __grid_constant__ FusedBackwardParams grads, int group) {
+                          const __grid_constant__ FusedBackwardParams grads,
+ const __grid_constant__ FusedDescriptors descriptors, int group) {
   constexpr int kRegisters = 168, kConsumerRegisters = CREG;
   constexpr int kProducerRegisters = 3 * kRegisters - 2 * kConsumerRegisters;
   FusedStorage& smem = shared_storage<FusedStorage>();
@@ -41,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     smem.work = find_work(call, grads, group);
     for (Mbarrier& barrier : smem.stage_full) barrier.init(kWarpgroupThreads);
     for (Mbarrier& barrier : smem.stage_done) barrier.init(kConsumerThreads);
-    smem.state_loaded.init(1), smem.group_ready.init(group), smem.group_read.init(group);
+    smem.keys_loaded.init(1), smem.operands_loaded.init(1);
+    smem.group_ready.init(group), smem.group_read.init(group);
     fence_barrier_init();
   }
   // The producer doesn't write the upper triangles.
@@ -51,12 +69,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   fence_proxy_async();
   cluster_sync();
-  if (warpgroup_index() == kHeadTiles) {
+  if (warp_uniform(thread_index() >= kConsumerThreads)) {
     warpgroup_reg_realloc<kRegisters, kProducerRegisters>();
-    produce_fused<T>(smem, call, grads, group);
+    produce_fused<T>(smem, call, grads, descriptors);
   } else {
     warpgroup_reg_realloc<kRegisters, kConsumerRegisters>();
-    consume_fused<T>(smem, call, grads);
+    consume_fused<T>(smem, call, grads, descriptors);
   }
 }
 
@@ -66,11 +84,13 @@ void fused_backward(const Call& call, const FusedBackwardParams& grads, Stream s
   const Sizes& sizes = call.sizes;
   const int group = sizes.heads / sizes.key_heads;
   const Grid grid{int64_t{sizes.sequences} * sizes.heads, kThreads, sizeof(FusedStorage), group};
+  check(cudaSetDevice(stream.device));
+  const FusedDescriptors descriptors = describe(call, grads);
 #ifdef DEV
-  launch(fused_backward_kernel<__nv_bfloat16>, grid, stream, call, grads, group);
+  launch(fused_backward_kernel<__nv_bfloat16>, grid, stream, call, grads, descriptors, group);
 #else
   with_type(call, [&](auto type) {
-    launch(fused_backward_kernel<decltype(type)>, grid, stream, call, grads, group);
+    launch(fused_backward_kernel<decltype(type)>, grid, stream, call, grads, descriptors, group);
   });
 #endif
 }

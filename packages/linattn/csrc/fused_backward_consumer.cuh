@@ -5,7 +5,12 @@
 
 #include "dqkg_scalar_gate.cuh"
 #include "fused_backward_storage.cuh"
+#include "samebits/sm90/handoff.cuh"
 #include "state.cuh"
+
+#ifndef ORDER
+#define ORDER 1
+#endif
 
 namespace samebits::linattn {
 
@@ -24,26 +29,38 @@ struct StateTile {
   }
 };
 
-// For the tensors in a FusedWork.
-__device__ __forceinline__ Chunk within_head(const Chunk& chunk) {
-  return {0, chunk.token, 0, chunk.count};
-}
+// What a consumer tells the other that it has finished. Each takes two named barriers.
+enum class Event {
+  kVNew = 6,          // stored v_new and the rounded grad_state, and read a_qk
+  kGradResidual = 8,  // stored that, and read the inverse
+  kStateTerms = 10,   // stored its grad_a, and read every single buffer
+};
 
-// Issues the loads of the state, and of this consumer's channels of v and grad_output.
-__device__ __forceinline__ void load_step_operands(FusedStorage& smem, int done, int consumer) {
-  const FusedWork& work = smem.work;
-  if (thread_index() == 0) {
-    smem.state_loaded.arrive_and_expect_tx(kStateBytes);
-    tma_load_bulk(&smem.state, work.state(done), kStateBytes, smem.state_loaded);
+// Consumer 1 starts each step a little after consumer 0, so that one's products overlap the other's
+// arithmetic. For that reason no barrier between them makes consumer 0 wait at once.
+__device__ __forceinline__ Handoff head_start() { return {12}; }
+
+// A warpgroup calls this.
+__device__ __forceinline__ void load_step_operands(FusedStorage& smem, int done,
+                                                   const FusedDescriptors& descriptors) {
+  if (warp_uniform(warp()) == 0 && elect_one()) {
+    const FusedWork& work = smem.work;
+    const int token = work.chunk(done).token;
+    const int4 v = work.v, grad_output = work.grad_output;
+    const char* state = work.state(done);
+    Mbarrier& barrier = smem.operands_loaded;
+    barrier.arrive_and_expect_tx(kStateBytes + 2 * kRowsBytes);
+    tma_load_bulk(&smem.state, state, kStateBytes, barrier);
+    tma_load_rows(smem.v(), descriptors.v, v, token, barrier);
+    tma_load_rows(smem.grad_output(), descriptors.grad_output, grad_output, token, barrier);
   }
   __syncwarp();
-  const Chunk chunk = within_head(work.chunk(done));
-  const TokenTensor v = work.v, grad_output = work.grad_output;
-  const int first = consumer * kTileWidth;
-  copy_rows(smem.v() + consumer, 1, v, {}, chunk, 0, first, kMaxHeadDim);
-  copy_rows(smem.grad_output() + consumer, 1, grad_output, {}, chunk, 0, first,
-            kMaxHeadDim);
-  cp_async_commit();
+}
+
+// As `SmemTile::load_transposed`, but the registers arrive in the order that wgmma needs.
+__device__ __forceinline__ Fragment load_operand_transposed(SmemTile& tile, int b) {
+  const int id = lane();
+  return ldmatrix<true>(&tile.at(id / 16 * 8 + id % 8, 2 * warp() + id / 8 % 2) + b * 16 * 8);
 }
 
 // Zeroes the tokens that a short chunk lacks, which an overflow makes NaN.
@@ -56,19 +73,25 @@ __device__ __forceinline__ void clear_absent_columns(OperandTile& operand, int c
   }
 }
 
-// Where a part of a step finds its operands. Each part makes its own, from an address that the
-// compiler can't recognise. Otherwise it would keep the step's descriptors for reuse, and spill.
+// Where a part of a step finds its operands. Each part makes its own.
 struct StepView {
   FusedStorage& smem;
   Stage<Rule::kGdn>& stage;
   int index, consumer;
 
   __device__ __forceinline__ StepView(int done, int consumer)
-      : smem(*static_cast<FusedStorage*>(__cvta_shared_to_generic(
-            static_cast<uint32_t>(warp_uniform(smem_address(&shared_storage<FusedStorage>())))))),
+      : smem(opaque_storage()),
         stage(smem.stages[done & 1]),
         index(done & 1),
         consumer(consumer) {}
+
+  __device__ __forceinline__ void signal(Event event) const {
+    Handoff{static_cast<int>(event) + consumer}.signal();
+  }
+
+  __device__ __forceinline__ void wait(Event event) const {
+    Handoff{static_cast<int>(event) + 1 - consumer}.wait();
+  }
 
   __device__ __forceinline__ ConsumerView key_channels() const {
     return {smem.chunks[index], smem.rows[index], stage.q_tiles[consumer], stage.k_tiles[consumer],
@@ -89,6 +112,7 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
 
   AccTile k_state, grad_v_new;
   warpgroup_wait<0>(left, right);  // nothing is in flight, but ptxas can't tell
+  if (ORDER && consumer == 1) head_start().wait();
   warpgroup_arrive();
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
@@ -102,25 +126,25 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   for (int p = 0; p < kHeadTiles; ++p)
     warpgroup_gemm<T, Major::K>(grad_v_new, rounded[p], stage.k_tiles[p], p > 0);
   warpgroup_commit_batch();
-  cp_async_wait<0>();
-  fence_proxy_async();
+  if (ORDER == 1 && consumer == 0) head_start().signal();
+  const OperandTile values = v.load_transposed();
 #pragma unroll
   for (int b = 0; b < 4 * kHeadTiles; ++b)
     smem.grad_state[consumer][b / 4].store(warp(), b % 4, rounded[b / 4].frag[b % 4]);
   grad_state.decay(stage);
-  warpgroup_sync();
   TICK(2);
 
   // v_new, with the forward scan's arithmetic.
   warpgroup_wait<0>(k_state, grad_v_new);
   OperandTile residual = make_operand([&](int b) {
     return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b),
-                           upcast<T>(v.load_transposed(b, warp()))));
+                           upcast<T>(values.frag[b])));
   });
   AccTile v_new;
   warpgroup_arrive(residual);
   warpgroup_gemm<T, Major::K>(v_new, residual, stage.inverse, kZeroInit);
   warpgroup_commit_batch();
+  if (ORDER == 2 && consumer == 0) head_start().signal();
 
   scale_columns(grad_v_new, stage.k_write_scale);
   warpgroup_arrive(grad_v_new);
@@ -128,7 +152,7 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   warpgroup_commit_batch();
   warpgroup_wait<1>(v_new);
   v.store_transposed(downcast<T>(v_new));
-  fence_proxy_async();
+  if (ORDER == 3 && consumer == 0) head_start().signal();
   TICK(3);
 
   OperandTile high, low;
@@ -139,7 +163,9 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
     high.frag[b] = downcast<T>(exact);
     low.frag[b] = downcast<T>(exact + -upcast<T>(high.frag[b]));
   }
+  fence_proxy_async();
   warpgroup_wait<0>(grad_v_new);
+  view.signal(Event::kVNew);
   OperandTile rounded_grad_v_new = downcast<T>(grad_v_new);
   warpgroup_arrive(rounded_grad_v_new, high, low, left, right);
   warpgroup_gemm<T, Major::MN>(grad_residual, rounded_grad_v_new, stage.inverse, kZeroInit);
@@ -158,42 +184,50 @@ __device__ __forceinline__ float2 finish_grad_state(const StepView& view, State&
   FusedStorage& smem = view.smem;
   const int consumer = view.consumer;
   AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
-  const auto rounded = [&](int p) -> SmemTile& { return smem.grad_state[p][consumer]; };
-  consumers_sync();
-  TICK(5);
-  const float2 dots = state_dots<T>(smem.state, consumer, rounded);
-  warpgroup_wait<0>(grad_residual, left, right);
-  TICK(6);
-  warpgroup_arrive();
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p)
-    warpgroup_gemm<T, Major::MN, Major::K>(grad_k_write, rounded(p), smem.v()[p], p > 0);
-  warpgroup_commit_batch();
+  warpgroup_wait<1>(grad_residual);
   OperandTile result = downcast<T>(grad_residual);
   scale_columns(grad_residual, view.stage.k_erase_scale);
   OperandTile scaled = downcast<T>(grad_residual);
-  warpgroup_arrive(scaled, result, left, right);
+  warpgroup_arrive(scaled, result);
   grad_state.issue_accumulate<T>(scaled, view.stage.k_tiles);
   warpgroup_commit_batch();
   if (const int count = warp_uniform(smem.chunks[view.index].count); count < kChunk)
     clear_absent_columns(result, count);
-  warpgroup_wait<1>(grad_k_write);
-  warpgroup_sync();
+  TICK(5);
+
+  view.wait(Event::kVNew);
+  warpgroup_wait<1>();  // frees the registers of q's term
+  OperandTile rounded[kHeadTiles];
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p) {
+    rounded[p] = make_operand(
+        [&](int b) { return load_operand_transposed(smem.grad_state[p][consumer], b); });
+  }
+  __syncwarp();  // a warp overwrites the columns that it has just read
   smem.grad_residual()[consumer].store_transposed(result);
   fence_proxy_async();
-  warpgroup_wait<0>(left, right);
+  view.signal(Event::kGradResidual);
+  TICK(6);
+  warpgroup_arrive(rounded[0], rounded[1]);
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p)
+    warpgroup_gemm<T, Major::K>(grad_k_write, rounded[p], smem.v()[p], p > 0);
+  warpgroup_commit_batch();
+  float2 dots =
+      state_dots<T>(smem.state, consumer, [&](int b) { return rounded[b / 4].frag[b % 4]; });
+  warpgroup_wait<0>(grad_k_write, left, right, dots.x, dots.y);
   TICK(7);
   return dots;
 }
 
-// Stores grad_a_qk and grad_a_kk, and writes out the gradient of v.
+// Returns this consumer's grad_a, and writes out the gradient of v.
 template <typename T>
-__device__ __forceinline__ void intra_gradients(const StepView& view, float scale) {
+__device__ __forceinline__ OperandTile grad_a_of(const StepView& view, float scale) {
   auto& [smem, stage, index, consumer] = view;
   const SmemTile* upstream = consumer ? smem.grad_residual() : smem.grad_output();
   const SmemTile* later_rows = consumer ? stage.k_tiles : stage.q_tiles;
   AccTile grad_a, a_undecayed;
-  consumers_sync();
+  if (consumer == 1) view.wait(Event::kGradResidual);
   TICK(8);
   warpgroup_arrive();
 #pragma unroll
@@ -202,75 +236,90 @@ __device__ __forceinline__ void intra_gradients(const StepView& view, float scal
     warpgroup_gemm<T, Major::K, Major::K>(a_undecayed, later_rows[p], stage.k_tiles[p], p > 0);
   }
   warpgroup_commit_batch();
-  store_rows(smem.grad_residual()[consumer], TokenTensor{smem.work.grad_v}, within_head(smem.chunks[index]), 0, consumer * kTileWidth, kMaxHeadDim);
   warpgroup_wait<0>(grad_a, a_undecayed);
   TICK(9);
-  store_intra_gradients<T, Rule::kGdn>(view.key_channels(), smem.grad_gates[index], consumer,
-                                       grad_a, a_undecayed, scale);
-  TICK(10);
+  return intra_gradients<T, Rule::kGdn>(view.key_channels(), smem.grad_gates[index], consumer,
+                                        grad_a, a_undecayed, scale);
 }
 
-// The terms that q and k_erase get through the state.
+// Sets the terms that q and k_erase get through the state. Meanwhile it stores `grad_a`.
 template <typename T>
-__device__ __forceinline__ void state_gradients(const StepView& view, GradTiles& grad) {
+__device__ __forceinline__ void state_terms(const StepView& view, GradTiles& grad,
+                                            const OperandTile& grad_a, const TmaDescriptor& descriptor) {
   FusedStorage& smem = view.smem;
+  const int consumer = view.consumer;
+  TICK(10);
+  if (consumer == 0) view.wait(Event::kGradResidual);
+  store_tile(smem.grad_residual()[consumer], descriptor, smem.work.grad_v, smem.chunks[view.index],
+             smem.work.head, consumer);
+  store_intra_gradients(view.key_channels(), consumer, grad_a);
   warpgroup_arrive();
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
-    const StateTile state{smem.state.tile(p, view.consumer)};
+    const StateTile state{smem.state.tile(p, consumer)};
     warpgroup_gemm<T, Major::MN, Major::K>(grad.query, state, smem.grad_output()[p], p > 0);
     warpgroup_gemm<T, Major::MN, Major::K>(grad.k_erase, state, smem.grad_residual()[p], p > 0);
   }
   warpgroup_commit_batch();
   fence_proxy_async();
+  tma_store_wait<0>();
   warpgroup_wait<0>(grad.query, grad.k_erase);
+  view.signal(Event::kStateTerms);
   TICK(11);
 }
 
 template <typename T>
-__device__ __forceinline__ void fused_step(int done, State& grad_state, float scale) {
-  const int consumer = warpgroup_index();
+__device__ __forceinline__ void fused_step(int done, int consumer, State& grad_state, const Call& call,
+                                           const FusedBackwardParams& grads,
+                                           const FusedDescriptors& descriptors) {
   AccTile grad_residual;
   GradTiles grad;
   issue_grad_residual<T>({done, consumer}, grad_state, grad_residual);
   const float2 dots = finish_grad_state<T>({done, consumer}, grad_state, grad_residual, grad.k_write);
-  intra_gradients<T>({done, consumer}, scale);
-  state_gradients<T>({done, consumer}, grad);
+  const OperandTile grad_a = grad_a_of<T>({done, consumer}, call.scale);
+  state_terms<T>({done, consumer}, grad, grad_a, descriptors.grad_v);
 
   const StepView view{done, consumer};
-  consumers_sync();
-  if (warp_uniform(done + 1 < view.smem.work.chunks))
-    load_step_operands(view.smem, done + 1, consumer);
+  if (consumer == 1) {
+    view.wait(Event::kStateTerms);
+    if (warp_uniform(done + 1 < view.smem.work.chunks))
+      load_step_operands(view.smem, done + 1, descriptors);
+  }
   TICK(12);
-  scalar_gate_gradients<T>(view.key_channels(), view.smem.grad_gates[view.index], grad, dots, scale);
+  scalar_gate_gradients<T>(view.key_channels(), view.smem.grad_gates[view.index], grad, dots,
+                           call.scale, [&] {
+                             if (consumer == 0) view.wait(Event::kStateTerms);
+                             TICK(15);
+                           });
+  fence_proxy_async();
   TICK(13);
 }
 
 template <typename T>
 __device__ __forceinline__ void consume_fused(FusedStorage& smem, const Call& call,
-                                              const FusedBackwardParams& grads) {
+                                              const FusedBackwardParams& grads, const FusedDescriptors& descriptors) {
   const FusedWork& work = smem.work;
   const Sizes& sizes = call.sizes;
-  if (warp_uniform(work.chunks)) load_step_operands(smem, 0, warpgroup_index());
+  const auto value_start = [] { return thread_index() & kWarpgroupThreads ? kTileWidth : 0; };
+  if (warp_uniform(value_start() && work.chunks)) load_step_operands(smem, 0, descriptors);
   State grad_state;
   grad_state.fill(work.sequence.fill_value());
   if (grads.grad_final_state && work.sequence.slot >= 0) {
     float* own = grads.grad_final_state + work.sequence.slot * grads.grad_final_stride;
-    grad_state.load(sizes, state_at(own, sizes, 0, work.head), warpgroup_index() * kTileWidth);
+    grad_state.load(sizes, state_at(own, sizes, 0, work.head), value_start());
   }
   for (int done = 0; warp_uniform(done < work.chunks); ++done) {
     TICKS_ON;
     TICK(0);
     smem.stage_full[done % 2].wait(done / 2 % 2);
     TICK(14);
-    smem.state_loaded.wait(done % 2);
+    smem.operands_loaded.wait(done % 2);
     TICK(1);
-    fused_step<T>(done, grad_state, call.scale);
+    fused_step<T>(done, warpgroup_index(), grad_state, call, grads, descriptors);
     smem.stage_done[done % 2].arrive();
   }
   if (grads.initial_state) {
-    grad_state.store(sizes, state_at(grads.initial_state, sizes, blockIdx.x / sizes.heads, work.head),
-                     warpgroup_index() * kTileWidth);
+    grad_state.store(sizes, state_at(grads.initial_state, sizes, blockIdx.x / sizes.heads, work.head), value_start());
   }
 }
 

@@ -1,88 +1,146 @@
 // The producer warpgroup of fused_backward.cu. While the consumers work on one stage, it stores the
 // gradients that they left in the other, and fills it with the next chunk.
+//
+// Its time is all latency, since the consumers keep shared memory busy. So it handles rows in
+// batches, whose loads and shuffles overlap.
 #pragma once
 
 #include "dqkg_producer.cuh"
 #include "fused_backward_storage.cuh"
 #include "samebits/sm90/cluster.cuh"
 #include "scan_producer.cuh"
+#ifndef PREFETCH
+#define PREFETCH 7
+#endif
 
 namespace samebits::linattn {
 
-// Sums the gradients of q and k over the cluster's value heads in order, and takes them back
-// through the norm. The CTAs share this work in parts of 16 rows.
-template <typename T>
-__device__ __forceinline__ void reduce_and_store_group(FusedStorage& smem, int done,
-                                                       const Call& call,
-                                                       const FusedBackwardParams& grads,
-                                                       int group) {
-  constexpr int kParts = 2 * kRowsPerThread;
-  Stage<Rule::kGdn>& stage = smem.stages[done % 2];
-  const Chunk chunk = smem.work.chunk(done);
-  const int key_head = smem.work.key_head, thread = thread_index() % kWarpgroupThreads;
-  const auto is_k = [](int part) { return part >= kRowsPerThread; };
-  const auto row_of = [](int part) { return thread_row(part % kRowsPerThread); };
-  uint4 next[kHeadTiles];
-  const auto load_input = [&](int part) {
-    const char* row = new_row(is_k(part) ? call.k : call.q, chunk, key_head, row_of(part));
-    const bool wanted = call.normalize && part < kParts && row_of(part) < chunk.count;
-#pragma unroll
-    for (int p = 0; p < kHeadTiles; ++p) {
-      const int column = p * kTileWidth + thread_column();
-      next[p] = wanted ? *reinterpret_cast<const uint4*>(row + 2 * column) : uint4{};
-    }
-  };
+// A thread's vectors of `kRows` rows, which are 16 apart.
+template <int kRows>
+struct RowBatch {
+  uint4 vectors[kRows][kHeadTiles];
 
-  const int own_rank = warp_uniform(smem.work.head - key_head * group);
-  if (group > 1 && thread < group) arrive_release_cluster(smem.group_ready, thread);
-  __syncwarp();
-  load_input(own_rank);
-  if (group > 1) wait_acquire_cluster(smem.group_ready, done % 2);
-  TICK(8);
-#pragma unroll 1
-  for (int part = own_rank; part < kParts; part += group) {
-    SmemTile* tiles = is_k(part) ? stage.k_tiles : stage.q_tiles;
-    const uint4* own = &thread_vector(tiles[0], part % kRowsPerThread);
-    const auto of_head = [&](int rank, int p) {
-      return upcast<T>(map_shared_rank(own, rank)[p * kChunk * 8]);
-    };
-    AccFragment grad[kHeadTiles] = {of_head(0, 0), of_head(0, 1)};
-#pragma unroll 1
-    for (int rank = 1; rank < group; ++rank) {
+  template <typename Load>
+  __device__ __forceinline__ explicit RowBatch(Load load) {
 #pragma unroll
-      for (int p = 0; p < kHeadTiles; ++p) grad[p] = of_head(rank, p) + grad[p];
-    }
-    const AccFragment input[kHeadTiles] = {upcast<T>(next[0]), upcast<T>(next[1])};
-    load_input(part + group);
-    if (call.normalize) norm_backward(grad, input);
-    store_row<T>(grad, new_row(is_k(part) ? grads.k : grads.q, chunk, key_head, row_of(part)),
-                 row_of(part) < chunk.count ? kMaxHeadDim : 0);
+    for (int at = 0; at < kRows * kHeadTiles; ++at)
+      vectors[at / kHeadTiles][at % kHeadTiles] = load(at / kHeadTiles, at % kHeadTiles);
   }
-  TICK(9);
-  if (group == 1) return;
-  warpgroup_sync();
-  if (thread < group) smem.group_read.arrive_remote(thread);
-  smem.group_read.wait(done % 2);
+};
+
+// As `normalize_rows`, for a chunk without cached rows.
+template <typename T>
+__device__ __forceinline__ void normalize_batch(SmemTile* tiles) {
+  RowBatch<kRowsPerThread> rows([&](int i, int p) { return thread_vector(tiles[p], i); });
+#pragma unroll
+  for (auto& [left, right] : rows.vectors) {
+    const AccFragment row[kHeadTiles] = {upcast<T>(left), upcast<T>(right)};
+    const float inverse = inverse_norm(row);
+    left = as_vector(downcast<T>(row[0] * inverse)), right = as_vector(downcast<T>(row[1] * inverse));
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i)
+    thread_vector(tiles[0], i) = rows.vectors[i][0], thread_vector(tiles[1], i) = rows.vectors[i][1];
 }
 
+// For 32 rows of q or k: sums their gradients over the cluster's value heads in order, takes them
+// back through the norm, and stores them.
+template <typename T>
+__device__ __forceinline__ void reduce_and_store_part(SmemTile* tiles, int first, const Call& call,
+                                                      const TokenTensor& x, const TokenTensor& out,
+                                                      const Chunk& chunk, int key_head, int group) {
+  constexpr int kRows = 2;
+  const auto present = [&](int i) { return thread_row(first + i) < chunk.count; };
+  const auto rows_of = [&](const TokenTensor& y) {
+    char* start = new_row(y, chunk, key_head, thread_row(first)) + 2 * thread_column();
+    return [start, step = 16 * y.token_bytes](int i, int p) -> uint4& {
+      return *reinterpret_cast<uint4*>(start + i * step + 2 * p * kTileWidth);
+    };
+  };
+  // A head that the group lacks is -0, which changes no sum.
+  const auto of_head = [&](int rank) {
+    const uint4* start = map_shared_rank(&thread_vector(tiles[0], first), min(rank, group - 1));
+    constexpr uint32_t kZeros = 0x80008000;
+    return RowBatch<kRows>([&](int i, int p) {
+      return rank < group ? start[(p * kChunk + 16 * i) * 8] : uint4{kZeros, kZeros, kZeros, kZeros};
+    });
+  };
+  const auto input = rows_of(x);
+  const RowBatch<kRows> inputs(
+      [&](int i, int p) { return call.normalize && present(i) ? input(i, p) : uint4{}; });
+  const RowBatch<kRows> earliest = of_head(0), second = of_head(1);
+  AccFragment grad[kRows][kHeadTiles];
+  const auto take = [&](const RowBatch<kRows>& head, bool adds) {
+#pragma unroll
+    for (int at = 0; at < kRows * kHeadTiles; ++at) {
+      const AccFragment term = upcast<T>(head.vectors[at / kHeadTiles][at % kHeadTiles]);
+      AccFragment& sum = grad[at / kHeadTiles][at % kHeadTiles];
+      sum = adds ? term + sum : term;
+    }
+  };
+  take(earliest, false), take(second, true);
+#pragma unroll 1
+  for (int rank = 2; rank < group; ++rank) take(of_head(rank), true);
+  if (call.normalize) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      norm_backward(grad[i], {upcast<T>(inputs.vectors[i][0]), upcast<T>(inputs.vectors[i][1])});
+  }
+  const auto result = rows_of(out);
+#pragma unroll
+  for (int at = 0; at < kRows * kHeadTiles; ++at) {
+    const int i = at / kHeadTiles, p = at % kHeadTiles;
+    if (present(i)) result(i, p) = as_vector(downcast<T>(grad[i][p]));
+  }
+}
+
+// Stores the gradients that a step left in its stage. A cluster's CTAs share the parts of q and k.
 template <typename T>
 __device__ __forceinline__ void drain_stage(FusedStorage& smem, int done, const Call& call,
-                                            const FusedBackwardParams& grads, int group) {
-  const int index = done % 2, head = smem.work.head;
+                                            const FusedBackwardParams& grads,
+                                            const FusedDescriptors& descriptors) {
+  const int index = done & 1, head = smem.work.head, key_head = smem.work.key_head;
+  const int group = warp_uniform(smem.work.group);
+  __builtin_assume(group > 0);
+  const int thread = thread_index() % kWarpgroupThreads;
   Stage<Rule::kGdn>& stage = smem.stages[index];
   const Chunk chunk = smem.work.chunk(done);
   if (call.normalize) {
-    prefetch_rows(call.q, chunk, smem.work.key_head, kMaxHeadDim);
-    prefetch_rows(call.k, chunk, smem.work.key_head, kMaxHeadDim);
+    prefetch_rows(call.q, chunk, key_head, kMaxHeadDim);
+    prefetch_rows(call.k, chunk, key_head, kMaxHeadDim);
   }
   smem.stage_done[index].wait(done / 2 % 2);
   TICK(7);
-  if (call.normalize || group > 1) return reduce_and_store_group<T>(smem, done, call, grads, group);
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p) {
-    store_rows(stage.q_tiles[p], grads.q, chunk, head, p * kTileWidth, kMaxHeadDim);
-    store_rows(stage.k_tiles[p], grads.k, chunk, head, p * kTileWidth, kMaxHeadDim);
+  if (group > 1 && thread < group) arrive_release_cluster(smem.group_ready, thread);
+  __syncwarp();
+  if (warp_uniform(warp()) == 1) {
+    store_scalar_gradients<Rule::kGdn>(smem.rows[index], smem.grad_gates[index], grads.g, grads.b,
+                                       chunk, head);
   }
+  if (group == 1 && !call.normalize) {
+#pragma unroll 1
+    for (int p = 0; p < kHeadTiles; ++p) {
+      store_tile(stage.q_tiles[p], descriptors.grad_q, grads.q, chunk, head, p);
+      store_tile(stage.k_tiles[p], descriptors.grad_k, grads.k, chunk, head, p);
+    }
+    tma_store_wait<0>();
+    return warpgroup_sync();
+  }
+
+  if (group > 1) wait_acquire_cluster(smem.group_ready, done & 1);
+  TICK(8);
+#pragma unroll 1
+  for (int part = warp_uniform(head - key_head * group); part < 4; part += group) {
+    const bool is_k = part >= 2;
+    reduce_and_store_part<T>(is_k ? stage.k_tiles : stage.q_tiles, part % 2 * 2, call,
+                             is_k ? call.k : call.q, is_k ? grads.k : grads.q, chunk, key_head,
+                             group);
+  }
+  TICK(9);
+  warpgroup_sync();
+  if (group == 1) return;
+  if (thread < group) smem.group_read.arrive_remote(thread);
+  smem.group_read.wait(done & 1);
 }
 
 // The consumers load these late, into single buffers.
@@ -91,73 +149,106 @@ __device__ __forceinline__ void prefetch_step_operands(const FusedWork& work, in
                                                        const FusedBackwardParams& grads) {
   constexpr int kLine = 128;
   const char* state = work.state(done) + thread_index() % kWarpgroupThreads * kLine;
-#ifdef BULK
-  if (thread_index() % kWarpgroupThreads == 96)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(work.state(done)), "r"(kStateBytes));
-  __syncwarp();
-#else
 #pragma unroll
   for (int at = 0; at < kStateBytes; at += kWarpgroupThreads * kLine) prefetch_to_l2(state + at);
-#endif
+#if PREFETCH & 4
   prefetch_rows(call.v, work.chunk(done), work.head, kMaxHeadDim);
   prefetch_rows(grads.grad_output, work.chunk(done), work.head, kMaxHeadDim);
+#endif
+}
+
+template <typename T>
+__device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const Call& call,
+                                           const FusedBackwardParams& grads,
+                                           const FusedDescriptors& descriptors) {
+  const FusedWork& work = smem.work;
+  const int index = done & 1, warp_id = warp_uniform(thread_index()) / 32 % 4;
+  Stage<Rule::kGdn>& stage = smem.stages[index];
+  const Chunk chunk = work.chunk(done);
+  if (warp_id < 2) {
+    RowScalars<Rule::kGdn> scalars;
+    scalars.load(call, {}, chunk, work.head);
+    if (warp_id == 0) {
+      write_row_factors(stage, smem.scratch, scalars, call, chunk);
+    } else {
+      write_row_scalars(smem.rows[index], scalars, call, chunk);
+    }
+  } else if (warp_id == 2 && elect_one()) {
+    const int4 q = work.q, k = work.k;
+    smem.keys_loaded.arrive_and_expect_tx(2 * kRowsBytes);
+    tma_load_rows(stage.k_tiles, descriptors.k, k, chunk.token, smem.keys_loaded);
+    tma_load_rows(stage.q_tiles, descriptors.q, q, chunk.token, smem.keys_loaded);
+    smem.chunks[index] = chunk;
+  }
+  __syncwarp();
+  if (PREFETCH & 2) prefetch_step_operands(work, done, call, grads);
+  TICK(2);
+  smem.keys_loaded.wait(index);
+  TICK(3);
+  if (call.normalize) {
+#pragma unroll 1
+    for (int is_k = 0; is_k < 2; ++is_k) normalize_batch<T>(is_k ? stage.k_tiles : stage.q_tiles);
+    fence_proxy_async();
+  }
+  warpgroup_sync();
+  TICK(4);
+}
+
+// `scalar_gate_intra` would keep a_kk's factors for this, in more registers than there are here.
+template <typename T>
+__device__ __forceinline__ void compute_a_qk(Stage<Rule::kGdn>& stage,
+                                             CommonProducerStorage& scratch, float scale) {
+  AccTile a_qk, factors;
+  warpgroup_arrive();
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p)
+    warpgroup_gemm<T, Major::K, Major::K>(a_qk, stage.q_tiles[p], stage.k_tiles[p], p > 0);
+  warpgroup_commit_batch();
+#pragma unroll
+  for (int b = 0; b < 4; ++b)
+    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  warpgroup_wait<0>(a_qk, factors);
+  const int warp_id = warp_uniform(warp());
+#pragma unroll
+  for (int b = 0; b < 4; ++b) {
+    if (b <= warp_id) store_a_qk<T>(stage, warp_id, b, a_qk.frag[b] * factors.frag[b] * scale);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void finish_stage(FusedStorage& smem, int index, float scale) {
+  scalar_gate_intra<T, /*kUsesQ=*/false>(smem.stages[index], smem.scratch, scale);
+  compute_a_qk<T>(smem.stages[index], smem.scratch, scale);
+  TICK(5);
+  invert<T>(smem.stages[index].inverse, smem.scratch);
+  fence_proxy_async();
+  smem.stage_full[index].arrive();
+  TICK(6);
 }
 
 template <typename T>
 __device__ __forceinline__ void produce_fused(FusedStorage& smem, const Call& call,
-                                              const FusedBackwardParams& grads, int group) {
+                                              const FusedBackwardParams& grads,
+                                              const FusedDescriptors& descriptors) {
   const FusedWork& work = smem.work;
-  const int warp_id = warp_uniform(warp());
   for (int done = 0; warp_uniform(done < work.chunks + 2); ++done) {
-    const int index = done % 2;
-    Stage<Rule::kGdn>& stage = smem.stages[index];
     const bool fills = warp_uniform(done < work.chunks);
     TICKS_ON;
     TICK(0);
     if (fills) {
-      prefetch_rows(call.q, work.chunk(done), work.key_head, kMaxHeadDim);
-      prefetch_rows(call.k, work.chunk(done), work.key_head, kMaxHeadDim);
-      prefetch_rows(call.g, work.chunk(done), work.head, 1);
-      prefetch_rows(call.b, work.chunk(done), work.head, 1);
+      const Chunk chunk = work.chunk(done);
+      if (PREFETCH & 1) {
+      prefetch_rows(call.q, chunk, work.key_head, kMaxHeadDim);
+      prefetch_rows(call.k, chunk, work.key_head, kMaxHeadDim);
+      }
+      prefetch_rows(call.g, chunk, work.head, 1);
+      prefetch_rows(call.b, chunk, work.head, 1);
     }
-    if (done >= 2) drain_stage<T>(smem, done - 2, call, grads, group);
+    if (done >= 2) drain_stage<T>(opaque_storage(), done - 2, call, grads, descriptors);
     TICK(1);
-
-    const Chunk chunk = work.chunk(done);
-    RowScalars<Rule::kGdn> scalars;
-    if (fills) {
-      if (warp_id < 2) scalars.load(call, {}, chunk, work.head);
-      copy_rows(stage.k_tiles, kHeadTiles, call.k, {}, chunk, work.key_head, 0, kMaxHeadDim);
-      copy_rows(stage.q_tiles, kHeadTiles, call.q, {}, chunk, work.key_head, 0, kMaxHeadDim);
-      cp_async_commit();
-#ifndef NO_PREFETCH
-      prefetch_step_operands(work, done, call, grads);
-#endif
-    }
-    if (done >= 2 && warp_id == 1) {
-      store_scalar_gradients<Rule::kGdn>(smem.rows[index], smem.grad_gates[index], grads.g, grads.b,
-                                         work.chunk(done - 2), work.head);
-    }
     if (!fills) continue;
-    TICK(2);
-    if (warp_id == 0) write_row_factors(stage, smem.scratch, scalars, call, chunk);
-    if (warp_id == 1) write_row_scalars(smem.rows[index], scalars, call, chunk);
-    if (thread_index() % kWarpgroupThreads == 64) smem.chunks[index] = chunk;
-    __syncwarp();
-    cp_async_wait<0>();
-    TICK(3);
-#pragma unroll 1
-    for (int which = 0; which < 2 * call.normalize; ++which)
-      normalize_rows<T>(which ? stage.k_tiles : stage.q_tiles, chunk);
-    fence_proxy_async();
-    warpgroup_sync();
-    TICK(4);
-    scalar_gate_intra<T, /*kUsesQ=*/true>(stage, smem.scratch, call.scale);
-    TICK(5);
-    invert<T>(stage, smem.scratch);
-    fence_proxy_async();
-    smem.stage_full[index].arrive();
-    TICK(6);
+    fill_stage<T>(opaque_storage(), done, call, grads, descriptors);
+    finish_stage<T>(opaque_storage(), done & 1, call.scale);
   }
 }
 

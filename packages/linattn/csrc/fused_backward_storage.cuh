@@ -17,15 +17,19 @@ namespace samebits::linattn {
 
 constexpr int kStateBytes = 2 * kMaxHeadDim * kMaxHeadDim;
 
+struct FusedDescriptors {
+  TmaDescriptor q, k, v, grad_output;  // floating
+  TmaDescriptor grad_q, grad_k, grad_v;
+};
+
 // One value head of one sequence. `done` counts its chunks from the last.
 struct FusedWork {
   Sequence sequence;
-  int head, key_head, chunks;
+  int head, key_head, group, chunks;
   const char* last_state;
-  int64_t state_stride;  // in bytes, from one chunk to the next
-  // What the consumers address, from this head's first row. As kernel parameters, these would stay
-  // in their registers.
-  TokenTensor v, grad_output, grad_v;
+  int64_t state_stride;       // in bytes, from one chunk to the next
+  int4 q, k, v, grad_output;  // TMA coordinates of token 0
+  TokenTensor grad_v;  // as a kernel parameter, it would stay in the consumers' registers
 
   __device__ __forceinline__ Chunk chunk(int done) const {
     const int before = (chunks - 1 - done) * kChunk;
@@ -36,6 +40,32 @@ struct FusedWork {
     return last_state - done * state_stride;
   }
 };
+
+constexpr int kRowsBytes = kHeadTiles * sizeof(SmemTile);
+
+// One thread calls this. Rows past the sequence's end arrive as zeros.
+__device__ __forceinline__ void tma_load_rows(SmemTile* tiles, const TmaDescriptor& descriptor,
+                                              int4 origin, int token, Mbarrier& barrier) {
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p) {
+    tma_load_4d(tiles + p, descriptor, {p * kTileWidth, origin.y + token, origin.z, origin.w},
+                barrier);
+  }
+}
+
+// A warpgroup writes tile p of a head's rows. A whole chunk goes by TMA, so `tma_store_wait<0>`
+// and a barrier must come before the tile is reused.
+__device__ __forceinline__ void store_tile(SmemTile& tile, const TmaDescriptor& descriptor,
+                                           const TokenTensor& x, const Chunk& chunk, int head,
+                                           int p) {
+  if (warp_uniform(chunk.count) < kChunk) {
+    store_rows(tile, x, {chunk.batch, chunk.token, 0, chunk.count}, head, p * kTileWidth,
+               kMaxHeadDim);
+  } else if (warp_uniform(warp()) == 0 && elect_one()) {
+    tma_store(&tile, descriptor, {head * kMaxHeadDim + p * kTileWidth, chunk.token, chunk.batch});
+  }
+  __syncwarp();
+}
 
 // Arrays of two are double buffers, indexed by `done % 2`. Tiles are reused within a step:
 //
@@ -55,7 +85,7 @@ struct FusedStorage {
 #ifdef TIMERS
   unsigned ticks[12][16];
 #endif
-  Mbarrier stage_full[2], stage_done[2], state_loaded;
+  Mbarrier stage_full[2], stage_done[2], keys_loaded, operands_loaded;
   // Each CTA of the cluster arrives when its grad_q and grad_k can be read, and when it has read
   // the others'.
   Mbarrier group_ready, group_read;
@@ -66,5 +96,12 @@ struct FusedStorage {
 
   __device__ __forceinline__ SmemTile* grad_residual() { return grad_state[0]; }
 };
+
+// The storage, at an address that ptxas can't recognise. Otherwise it would keep the addresses and
+// descriptors that one part of a step derives for the next parts, and spill.
+__device__ __forceinline__ FusedStorage& opaque_storage() {
+  const uint32_t address = warp_uniform(smem_address(&shared_storage<FusedStorage>()));
+  return *static_cast<FusedStorage*>(__cvta_shared_to_generic(address));
+}
 
 }  // namespace samebits::linattn
