@@ -127,15 +127,24 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
     warpgroup_gemm<T, Major::K>(grad_v_new, rounded[p], stage.k_tiles[p], p > 0);
   warpgroup_commit_batch();
   if (ORDER == 1 && consumer == 0) head_start().signal();
+#ifdef EARLY
+  grad_state.decay(stage);
+#endif
   const OperandTile values = v.load_transposed();
 #pragma unroll
   for (int b = 0; b < 4 * kHeadTiles; ++b)
     smem.grad_state[consumer][b / 4].store(warp(), b % 4, rounded[b / 4].frag[b % 4]);
+#ifndef EARLY
   grad_state.decay(stage);
+#endif
   TICK(2);
 
   // v_new, with the forward scan's arithmetic.
+#ifdef EARLY
+  warpgroup_wait<1>(k_state);
+#else
   warpgroup_wait<0>(k_state, grad_v_new);
+#endif
   OperandTile residual = make_operand([&](int b) {
     return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b),
                            upcast<T>(values.frag[b])));
@@ -146,6 +155,9 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   warpgroup_commit_batch();
   if (ORDER == 2 && consumer == 0) head_start().signal();
 
+#ifdef EARLY
+  warpgroup_wait<1>(grad_v_new);
+#endif
   scale_columns(grad_v_new, stage.k_write_scale);
   warpgroup_arrive(grad_v_new);
   warpgroup_gemm<T, Major::MN, Major::MN>(grad_v_new, grad_output, stage.a_qk, kAccumulate);
@@ -208,13 +220,36 @@ __device__ __forceinline__ float2 finish_grad_state(const StepView& view, State&
   fence_proxy_async();
   view.signal(Event::kGradResidual);
   TICK(6);
+#if DOTS == 1
+  AccTile& products = grad_k_write;
   warpgroup_arrive(rounded[0], rounded[1]);
+#pragma unroll
+  for (int step = 0; step < 4 * kHeadTiles; ++step) {
+    const StateTile state{smem.state.tile(step / 4, consumer)};
+    wgmma<T, Major::MN>(products.registers(), rounded[step / 4].frag[step % 4],
+                        state.descriptor<Major::MN>(step % 4), step > 0);
+  }
+  warpgroup_commit_batch();
+  warpgroup_wait<0>(left, right, products);
+  float2 dots{};
+#pragma unroll
+  for (int b = 0; b < 4; ++b) {
+    const float* x = products.frag[b].x;
+    if (b == warp() && quad_lane() == quad() / 2)
+      dots = quad() % 2 ? float2{x[1], x[7]} : float2{x[0], x[6]};
+  }
+  warpgroup_arrive(dots.x, dots.y);
+#else
+  warpgroup_arrive(rounded[0], rounded[1]);
+#endif
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p)
     warpgroup_gemm<T, Major::K>(grad_k_write, rounded[p], smem.v()[p], p > 0);
   warpgroup_commit_batch();
+#if DOTS != 1
   float2 dots =
       state_dots<T>(smem.state, consumer, [&](int b) { return rounded[b / 4].frag[b % 4]; });
+#endif
   warpgroup_wait<0>(grad_k_write, left, right, dots.x, dots.y);
   TICK(7);
   return dots;
