@@ -11,7 +11,7 @@ namespace samebits::linattn {
 
 // One warp computes the factors that each row has one of.
 template <Rule kRule>
-__device__ __forceinline__ void write_row_factors(Stage<kRule>& stage,
+__device__ __forceinline__ void write_row_factors(KeyStage<kRule>& stage,
                                                   ProducerStorage<kRule>& scratch,
                                                   const RowScalars<kRule>& scalars,
                                                   const Call& call, const Chunk& chunk) {
@@ -29,7 +29,7 @@ __device__ __forceinline__ void write_row_factors(Stage<kRule>& stage,
 
 // a_qk and a_kk for a scalar gate: a plain product, times each pair's decay.
 template <typename T, bool kUsesQ>
-__device__ __forceinline__ void scalar_gate_intra(Stage<Rule::kGdn>& stage,
+__device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
                                                   CommonProducerStorage& scratch, float scale) {
   const auto issue_gemm = [&](AccTile& dots, const SmemTile* later) {
     warpgroup_arrive();
@@ -38,33 +38,46 @@ __device__ __forceinline__ void scalar_gate_intra(Stage<Rule::kGdn>& stage,
       warpgroup_gemm<T, Major::K, Major::K>(dots, later[p], stage.k_tiles[p], p > 0);
     warpgroup_commit_batch();
   };
-  // One product at a time, for lack of registers.
+  // For lack of registers: one product at a time, and the last factors after the first product.
   const int warp_id = warp_uniform(warp());
   AccTile a_kk, factors;
+  const auto compute_factors = [&](int b) {
+    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  };
   issue_gemm(a_kk, stage.k_tiles);
 #pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
-  }
-  warpgroup_wait<0>(a_kk, factors);
+  for (int b = 0; b < 3; ++b) compute_factors(b);
+  warpgroup_wait<0>(a_kk);
+  // Every warp does the same, since a branch for each block costs more in instruction fetches.
+  // `invert` reads only the blocks below the diagonal.
+  AccFragment diagonal;
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_kk(scratch, warp_id, b, -a_kk.frag[b] * factors.frag[b]);
+    if (b == 3) compute_factors(b);
+    const AccFragment block = -a_kk.frag[b] * factors.frag[b];
+    scratch.a_kk.store(warp_id, b, downcast<__half>(block));
+    diagonal = make_acc([&](int i) { return b == 0 || b == warp_id ? block.x[i] : diagonal.x[i]; });
   }
+  store_a_kk(scratch, warp_id, warp_id, diagonal);
   if (!kUsesQ) return;
   AccTile a_qk;
   issue_gemm(a_qk, stage.q_tiles);
   warpgroup_wait<0>(a_qk);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_qk<T>(stage, warp_id, b, a_qk.frag[b] * factors.frag[b] * scale);
+    const AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
+    const int below = 16 * warp_id + frag_row(0) - frag_column(0);
+    const AccFragment causal = make_acc([&](int i) {
+      return below >= 16 * b + i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? block.x[i] : 0.0f;
+    });
+    stage.a_qk.store(warp_id, b, downcast<T>(causal));
   }
 }
 
 // `input` is v, or grad_output in the backward scan. The gates are loaded before `acquire_stage()`,
-// which waits until the consumers have released the stage.
-template <typename T, Rule kRule, typename Step, typename Claim>
-__device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStorage<kRule>& scratch,
+// which waits until the consumers have released the stage. A KeyStage gets no `input`.
+template <typename T, Rule kRule, typename Step, typename AnyStage, typename Claim>
+__device__ __forceinline__ void produce_stage(AnyStage& stage, ProducerStorage<kRule>& scratch,
                                               const Call& call, const Cache& cache,
                                               const TokenTensor& input, const WorkTile& work,
                                               int step, int value_tiles, Claim acquire_stage) {
@@ -89,7 +102,9 @@ __device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStora
   if (Step::kUsesQ)
     copy_rows(stage.q_tiles, kHeadTiles, call.q, TokenTensor{}, chunk, key_head, 0, sizes.key_dim);
   cp_async_commit();
-  copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start, sizes.value_dim);
+  if constexpr (!std::is_same_v<AnyStage, KeyStage<kRule>>)
+    copy_rows(stage.v_tiles, value_tiles, input, cache.v, chunk, head, value_start,
+              sizes.value_dim);
   cp_async_commit();
   if (has_scalars) write_row_factors(stage, scratch, scalars, call, chunk);
   constexpr bool kGatesValues = kRule == Rule::kGdn2 && !Step::kBackward;
@@ -113,7 +128,7 @@ __device__ __forceinline__ void produce_stage(Stage<kRule>& stage, ProducerStora
   if constexpr (kRule == Rule::kGdn) {
     scalar_gate_intra<T, Step::kUsesQ>(stage, scratch, call.scale);
   } else {
-    if (kGatesValues) w.apply<T>(stage.v_tiles, call.w.dtype, chunk, value_tiles);
+    if constexpr (kGatesValues) w.apply<T>(stage.v_tiles, call.w.dtype, chunk, value_tiles);
     channel_gate_intra<T, kRule, Step::kUsesQ>(stage, scratch, call.scale, sizes.key_dim);
   }
   invert<T>(stage.inverse, scratch);

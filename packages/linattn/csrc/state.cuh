@@ -77,7 +77,7 @@ struct State {
   }
 
   template <Rule kRule>
-  __device__ __forceinline__ void decay(const Stage<kRule>& stage) {
+  __device__ __forceinline__ void decay(const KeyStage<kRule>& stage) {
 #pragma unroll
     for (int b = 0; b < 4 * kHeadTiles; ++b) {
       AccFragment& block = tiles[b / 4].frag[b % 4];
