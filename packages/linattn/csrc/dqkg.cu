@@ -111,13 +111,23 @@ __device__ __forceinline__ void consume(DqkgStorage& smem, uint32_t iteration, c
     }
   }
   warpgroup_commit_batch();
-  const float2 dots = state_dots<T>(smem.state, consumer, [&](int b) { return smem.grad_state.tile(b / 4, consumer).load_transposed(b % 4, warp()); });
+  const float2 dots = state_dots<T>(smem.state, consumer, [&](int b) {
+    return smem.grad_state.tile(b / 4, consumer).load_transposed(b % 4, warp());
+  });
   warpgroup_wait<0>(grad_a, grad.query, grad.k_erase, grad.k_write);
   if constexpr (kRule == Rule::kGdn) warpgroup_fence_operand(a_undecayed);
   smem.operands_free.arrive();
 
-  const ConsumerView view{item.chunk, smem.rows[stage], smem.q_tiles[stage][consumer], smem.k_tiles[stage][consumer], smem.grad_a_qk, smem.grad_a_kk, smem.grad_a_qk_diagonal};
-  store_intra_gradients(view, consumer, intra_gradients<T, kRule>(view, smem.grad_gates[stage], consumer, grad_a, a_undecayed, call.scale));
+  const ConsumerView view{item.chunk,
+                          smem.rows[stage],
+                          smem.q_tiles[stage][consumer],
+                          smem.k_tiles[stage][consumer],
+                          smem.grad_a_qk,
+                          smem.grad_a_kk,
+                          smem.grad_a_qk_diagonal};
+  store_intra_gradients(view, consumer,
+                        intra_gradients<T, kRule>(view, smem.grad_gates[stage], consumer, grad_a,
+                                                  a_undecayed, call.scale));
   fence_proxy_async();
   consumers_sync();
   if constexpr (kRule == Rule::kGdn) {

@@ -207,9 +207,10 @@ struct InputGradFragments {
 // Combines the three gradients of fragment b. `factor` is beta, or GDN-2's b.
 template <typename T, Rule kRule>
 __device__ __forceinline__ InputGradFragments input_gradients(const ConsumerView& view,
-                                                   const GradFragments& grad, int b,
-                                                   const AccFragment& q, const AccFragment& k,
-                                                   const AccFragment& factor) {
+                                                              const GradFragments& grad, int b,
+                                                              const AccFragment& q,
+                                                              const AccFragment& k,
+                                                              const AccFragment& factor) {
   constexpr bool kHasBeta = kRule != Rule::kGdn2;
   const AccFragment grad_diagonal = broadcast_columns(view.grad_a_qk_diagonal, b),
                     grad_k_write = fma(grad_diagonal, q, grad.k_write);
@@ -220,7 +221,8 @@ __device__ __forceinline__ InputGradFragments input_gradients(const ConsumerView
 }
 
 // Takes a row's gradient back through the L2 norm of `row`.
-__device__ __forceinline__ void norm_backward(AccFragment (&grad)[kHeadTiles], const AccFragment (&row)[kHeadTiles]) {
+__device__ __forceinline__ void norm_backward(AccFragment (&grad)[kHeadTiles],
+                                              const AccFragment (&row)[kHeadTiles]) {
   const float inverse = inverse_norm(row), along = row_dot(grad, row) * inverse;
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) grad[p] = (grad[p] + row[p] * (-along * inverse)) * inverse;

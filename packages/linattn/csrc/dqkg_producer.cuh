@@ -81,7 +81,11 @@ __device__ __forceinline__ void write_row_scalars(RowStorage& rows,
 }
 
 template <Rule kRule>
-__device__ __forceinline__ void store_scalar_gradients(const RowStorage& rows, const GatePartials& partials, const TokenTensor& grad_g, const TokenTensor& grad_b, const Chunk& chunk, int head) {
+__device__ __forceinline__ void store_scalar_gradients(const RowStorage& rows,
+                                                       const GatePartials& partials,
+                                                       const TokenTensor& grad_g,
+                                                       const TokenTensor& grad_b,
+                                                       const Chunk& chunk, int head) {
   const auto add_partials = [](const WarpPartials& partials, float2 sum) {
 #pragma unroll
     for (int w = 0; w < kConsumerWarps; ++w) {
@@ -123,7 +127,8 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
   const Sizes& sizes = call.sizes;
   const bool has_scalars = kRule != Rule::kGdn2 && warp_uniform(warp()) == 1;
   const auto store_scalars = [&](int stage, const HeadChunk& item) {
-    store_scalar_gradients<kRule>(smem.rows[stage], smem.grad_gates[stage], grads.g, grads.b, item.chunk, item.head);
+    store_scalar_gradients<kRule>(smem.rows[stage], smem.grad_gates[stage], grads.g, grads.b,
+                                  item.chunk, item.head);
   };
   for (int iteration = 0;; ++iteration) {
     const int stage = iteration % 2;
@@ -132,8 +137,7 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
       item = iteration ? next_item(call, smem.item(iteration - 1), groups)
                        : first_of_group(call, blockIdx.x, groups);
     }
-    if (has_scalars && iteration > 1)
-      store_scalars(stage, smem.item(iteration - 2));
+    if (has_scalars && iteration > 1) store_scalars(stage, smem.item(iteration - 2));
     warpgroup_sync();
 
     const Chunk chunk{item.chunk.batch, item.chunk.token, 0, warp_uniform(item.chunk.count)};
@@ -159,8 +163,7 @@ __device__ __forceinline__ void produce(DqkgStorage& smem, const Call& call,
     fence_proxy_async();
     smem.sync_on_load(iteration);
     if (chunk.count == 0) {
-      if (has_scalars && iteration > 0)
-        store_scalars(stage ^ 1, smem.item(iteration - 1));
+      if (has_scalars && iteration > 0) store_scalars(stage ^ 1, smem.item(iteration - 1));
       return;
     }
   }

@@ -11,7 +11,8 @@ namespace samebits::linattn {
 template <typename T, typename Wait>
 __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
                                                       GatePartials& grad_gates, GradTiles& grad,
-                                                      float2 dots, float scale, Wait wait_for_intra) {
+                                                      float2 dots, float scale,
+                                                      Wait wait_for_intra) {
   RowStorage& rows = view.rows;
   // The condition always holds. It makes ptxas leave each accumulator in its registers.
   const auto multiply = [has_rows = view.chunk.count > 0](AccFragment& x, const AccFragment& by) {
@@ -29,8 +30,7 @@ __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
     multiply(grad.query.frag[b], from_start * scale);
     multiply(grad.k_erase.frag[b], -from_start);
     multiply(grad.k_write.frag[b], broadcast_columns(rows.to_end, b));
-    const AccFragment written =
-        without_last_row(k_write * grad.k_write.frag[b], view.chunk, b);
+    const AccFragment written = without_last_row(k_write * grad.k_write.frag[b], view.chunk, b);
 #pragma unroll
     for (int i = 0; i < 8; ++i) common += written.x[i];
     const AccFragment grad_cumsum =
@@ -46,7 +46,8 @@ __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
   warpgroup_commit_batch();
   // The loop above has no registers for this.
   OperandTile k_write = make_operand([&](int b) {
-    return downcast<T>(upcast<T>(view.k.load_transposed(b, warp())) * broadcast_columns(rows.beta, b));
+    return downcast<T>(upcast<T>(view.k.load_transposed(b, warp())) *
+                       broadcast_columns(rows.beta, b));
   });
   warpgroup_arrive(k_write);
   warpgroup_gemm<T, Major::K>(grad.query, k_write, view.grad_a_qk, kAccumulate);
@@ -61,8 +62,8 @@ __device__ __forceinline__ void scalar_gate_gradients(const ConsumerView& view,
   for (int b = 0; b < 4; ++b) {
     const AccFragment q = upcast<T>(view.q.load_transposed(b, warp()));
     const AccFragment k = upcast<T>(view.k.load_transposed(b, warp()));
-    results[b] =
-        input_gradients<T, Rule::kGdn>(view, grad.frag(b), b, q, k, broadcast_columns(rows.beta, b));
+    results[b] = input_gradients<T, Rule::kGdn>(view, grad.frag(b), b, q, k,
+                                                broadcast_columns(rows.beta, b));
     folded[b] = fold_rows(results[b].factor_terms);
   }
   float* grad_beta = rows.grad_beta[consumer_warp()];

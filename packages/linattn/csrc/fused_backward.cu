@@ -13,11 +13,9 @@ namespace samebits::linattn {
 namespace {
 
 constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
-#ifndef CREG
-#define CREG 208
-#endif
 
-__device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBackwardParams& grads, int group) {
+__device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBackwardParams& grads,
+                                               int group) {
   const int heads = call.sizes.heads, number = blockIdx.x / heads, head = blockIdx.x % heads;
   const Sequence sequence = get_sequence(call, Cache{}, number);
   const int chunks = (sequence.length + kChunk - 1) / kChunk;
@@ -26,9 +24,18 @@ __device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBack
     const int64_t bytes = sequence.batch * x.batch_bytes + head * x.head_bytes;
     return floating_coord(bytes / 2, x.token_bytes / 2, 0, sequence.start + sequence.length);
   };
-  return {sequence, head, head / group, group, chunks, grads.states + (last * heads + head) * kStateBytes,
-          int64_t{heads} * kStateBytes, origin(call.q, head / group), origin(call.k, head / group),
-          origin(call.v, head), origin(grads.grad_output, head), grads.v};
+  return {sequence,
+          head,
+          head / group,
+          group,
+          chunks,
+          grads.states + (last * heads + head) * kStateBytes,
+          int64_t{heads} * kStateBytes,
+          origin(call.q, head / group),
+          origin(call.k, head / group),
+          origin(call.v, head),
+          origin(grads.grad_output, head),
+          grads.v};
 }
 
 FusedDescriptors describe(const Call& call, const FusedBackwardParams& grads) {
@@ -41,8 +48,12 @@ FusedDescriptors describe(const Call& call, const FusedBackwardParams& grads) {
     return make_tma_descriptor(
         {x.data, sizes.tokens, width, width, sizes.batch, sizes.tokens * width}, kChunk);
   };
-  return {input(call.q), input(call.k), input(call.v), input(grads.grad_output),
-          result(grads.q, sizes.key_heads), result(grads.k, sizes.key_heads),
+  return {input(call.q),
+          input(call.k),
+          input(call.v),
+          input(grads.grad_output),
+          result(grads.q, sizes.key_heads),
+          result(grads.k, sizes.key_heads),
           result(grads.v, sizes.heads)};
 }
 
@@ -50,8 +61,8 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     fused_backward_kernel(const __grid_constant__ Call call,
                           const __grid_constant__ FusedBackwardParams grads,
- const __grid_constant__ FusedDescriptors descriptors, int group) {
-  constexpr int kRegisters = 168, kConsumerRegisters = CREG;
+                          const __grid_constant__ FusedDescriptors descriptors, int group) {
+  constexpr int kRegisters = 168, kConsumerRegisters = 208;
   constexpr int kProducerRegisters = 3 * kRegisters - 2 * kConsumerRegisters;
   FusedStorage& smem = shared_storage<FusedStorage>();
   if (thread_index() == 0) {
@@ -62,19 +73,22 @@ __global__ void __launch_bounds__(kThreads, 1)
     smem.group_ready.init(group), smem.group_read.init(group);
     fence_barrier_init();
   }
-  // The producer doesn't write the upper triangles.
-  for (Stage<Rule::kGdn>& stage : smem.stages) {
-    for (int at = thread_index(); at < kChunk * 8; at += kThreads)
-      stage.a_qk.vectors[at] = stage.inverse.vectors[at] = uint4{};
-  }
+  for (KeyStage<Rule::kGdn>& stage : smem.stages) clear<kThreads>(stage);
   fence_proxy_async();
   cluster_sync();
+  // No CTA may exit while another reads its tiles. The mbarriers ensure that too, but racecheck
+  // asks for the cluster's barrier.
+  const auto wait_for_cluster = [group] {
+    if (group > 1) cluster_sync();
+  };
   if (warp_uniform(thread_index() >= kConsumerThreads)) {
     warpgroup_reg_realloc<kRegisters, kProducerRegisters>();
     produce_fused<T>(smem, call, grads, descriptors);
+    wait_for_cluster();
   } else {
     warpgroup_reg_realloc<kRegisters, kConsumerRegisters>();
     consume_fused<T>(smem, call, grads, descriptors);
+    wait_for_cluster();
   }
 }
 
@@ -86,34 +100,22 @@ void fused_backward(const Call& call, const FusedBackwardParams& grads, Stream s
   const Grid grid{int64_t{sizes.sequences} * sizes.heads, kThreads, sizeof(FusedStorage), group};
   check(cudaSetDevice(stream.device));
   const FusedDescriptors descriptors = describe(call, grads);
-#ifdef DEV
-  launch(fused_backward_kernel<__nv_bfloat16>, grid, stream, call, grads, descriptors, group);
-#else
   with_type(call, [&](auto type) {
     launch(fused_backward_kernel<decltype(type)>, grid, stream, call, grads, descriptors, group);
   });
-#endif
 }
 
-#ifdef DEV
-void read_ticks(unsigned* out) {
-#ifdef TIMERS
-  cudaMemcpyFromSymbol(out, g_ticks, sizeof(g_ticks));
-#endif
-}
-#else
 int resident_fused_ctas(int device, int group) {
   const void* kernel = reinterpret_cast<const void*>(fused_backward_kernel<__nv_bfloat16>);
   check(cudaSetDevice(device));
   allow_shared_bytes(kernel, device, sizeof(FusedStorage));
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(group), 1, 1};
-  const cudaLaunchConfig_t config{dim3(group), dim3(kThreads), sizeof(FusedStorage), nullptr,
-                                  &cluster, 1};
+  const cudaLaunchConfig_t config{dim3(group), dim3(kThreads), sizeof(FusedStorage),
+                                  nullptr,     &cluster,       1};
   int clusters;
   check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
   return clusters * group;
 }
-#endif
 
 }  // namespace samebits::linattn

@@ -6,11 +6,7 @@
 #include "dqkg_scalar_gate.cuh"
 #include "fused_backward_storage.cuh"
 #include "samebits/sm90/handoff.cuh"
-#include "state.cuh"
-
-#ifndef ORDER
-#define ORDER 1
-#endif
+#include "scan_forward.cuh"
 
 namespace samebits::linattn {
 
@@ -37,7 +33,7 @@ enum class Event {
 };
 
 // Consumer 1 starts each step a little after consumer 0, so that one's products overlap the other's
-// arithmetic. For that reason no barrier between them makes consumer 0 wait at once.
+// arithmetic. So consumer 0 waits for each Event as late as it can.
 __device__ __forceinline__ Handoff head_start() { return {12}; }
 
 // A warpgroup calls this.
@@ -51,8 +47,8 @@ __device__ __forceinline__ void load_step_operands(FusedStorage& smem, int done,
     Mbarrier& barrier = smem.operands_loaded;
     barrier.arrive_and_expect_tx(kStateBytes + 2 * kRowsBytes);
     tma_load_bulk(&smem.state, state, kStateBytes, barrier);
-    tma_load_rows(smem.v(), descriptors.v, v, token, barrier);
-    tma_load_rows(smem.grad_output(), descriptors.grad_output, grad_output, token, barrier);
+    tma_load_head(smem.v, descriptors.v, v, token, barrier);
+    tma_load_head(smem.grad_output, descriptors.grad_output, grad_output, token, barrier);
   }
   __syncwarp();
 }
@@ -76,14 +72,11 @@ __device__ __forceinline__ void clear_absent_columns(OperandTile& operand, int c
 // Where a part of a step finds its operands. Each part makes its own.
 struct StepView {
   FusedStorage& smem;
-  Stage<Rule::kGdn>& stage;
+  KeyStage<Rule::kGdn>& stage;
   int index, consumer;
 
   __device__ __forceinline__ StepView(int done, int consumer)
-      : smem(opaque_storage()),
-        stage(smem.stages[done & 1]),
-        index(done & 1),
-        consumer(consumer) {}
+      : smem(opaque_storage()), stage(smem.stages[done & 1]), index(done & 1), consumer(consumer) {}
 
   __device__ __forceinline__ void signal(Event event) const {
     Handoff{static_cast<int>(event) + consumer}.signal();
@@ -95,7 +88,7 @@ struct StepView {
 
   __device__ __forceinline__ ConsumerView key_channels() const {
     return {smem.chunks[index], smem.rows[index], stage.q_tiles[consumer], stage.k_tiles[consumer],
-            stage.a_qk, stage.inverse, smem.grad_a_qk_diagonal};
+            stage.a_qk,         stage.inverse,    smem.grad_a_qk_diagonal};
   }
 };
 
@@ -105,14 +98,14 @@ template <typename T>
 __device__ __forceinline__ void issue_grad_residual(const StepView& view, State& grad_state,
                                                     AccTile& grad_residual) {
   FusedStorage& smem = view.smem;
-  Stage<Rule::kGdn>& stage = view.stage;
+  KeyStage<Rule::kGdn>& stage = view.stage;
   const int consumer = view.consumer;
-  SmemTile &v = smem.v()[consumer], &grad_output = smem.grad_output()[consumer];
+  SmemTile &v = smem.v[consumer], &grad_output = smem.grad_output[consumer];
   AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
 
   AccTile k_state, grad_v_new;
   warpgroup_wait<0>(left, right);  // nothing is in flight, but ptxas can't tell
-  if (ORDER && consumer == 1) head_start().wait();
+  if (consumer == 1) head_start().wait();
   warpgroup_arrive();
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
@@ -122,59 +115,27 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   warpgroup_commit_batch();
   OperandTile rounded[kHeadTiles] = {downcast<T>(left), downcast<T>(right)};
   warpgroup_arrive(rounded[0], rounded[1]);
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p)
-    warpgroup_gemm<T, Major::K>(grad_v_new, rounded[p], stage.k_tiles[p], p > 0);
-  warpgroup_commit_batch();
-  if (ORDER == 1 && consumer == 0) head_start().signal();
-#ifdef EARLY
-  grad_state.decay(stage);
-#endif
+  issue_state_gemm<T>(grad_v_new, rounded, stage.k_tiles);
   const OperandTile values = v.load_transposed();
 #pragma unroll
   for (int b = 0; b < 4 * kHeadTiles; ++b)
     smem.grad_state[consumer][b / 4].store(warp(), b % 4, rounded[b / 4].frag[b % 4]);
-#ifndef EARLY
   grad_state.decay(stage);
-#endif
-  TICK(2);
 
-  // v_new, with the forward scan's arithmetic.
-#ifdef EARLY
-  warpgroup_wait<1>(k_state);
-#else
   warpgroup_wait<0>(k_state, grad_v_new);
-#endif
-  OperandTile residual = make_operand([&](int b) {
-    return downcast<T>(fma(k_state.frag[b], broadcast_columns(stage.k_erase_scale, b),
-                           upcast<T>(values.frag[b])));
-  });
   AccTile v_new;
-  warpgroup_arrive(residual);
-  warpgroup_gemm<T, Major::K>(v_new, residual, stage.inverse, kZeroInit);
-  warpgroup_commit_batch();
-  if (ORDER == 2 && consumer == 0) head_start().signal();
+  issue_v_new<T>(v_new, stage, values, k_state);
+  if (consumer == 0) head_start().signal();
 
-#ifdef EARLY
-  warpgroup_wait<1>(grad_v_new);
-#endif
   scale_columns(grad_v_new, stage.k_write_scale);
   warpgroup_arrive(grad_v_new);
   warpgroup_gemm<T, Major::MN, Major::MN>(grad_v_new, grad_output, stage.a_qk, kAccumulate);
   warpgroup_commit_batch();
   warpgroup_wait<1>(v_new);
   v.store_transposed(downcast<T>(v_new));
-  if (ORDER == 3 && consumer == 0) head_start().signal();
-  TICK(3);
 
   OperandTile high, low;
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    const AccFragment exact =
-        upcast<T>(grad_output.load_transposed(b, warp())) * broadcast_columns(stage.q_scale, b);
-    high.frag[b] = downcast<T>(exact);
-    low.frag[b] = downcast<T>(exact + -upcast<T>(high.frag[b]));
-  }
+  scale_grad_output<T>(high, low, grad_output, stage);
   fence_proxy_async();
   warpgroup_wait<0>(grad_v_new);
   view.signal(Event::kVNew);
@@ -185,7 +146,6 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   grad_state.issue_accumulate<T>(high, stage.q_tiles);
   grad_state.issue_accumulate<T>(low, stage.q_tiles);
   warpgroup_commit_batch();
-  TICK(4);
 }
 
 // Adds k's term to grad_state, and stores grad_residual over the rounded grad_state. So it first
@@ -205,7 +165,6 @@ __device__ __forceinline__ float2 finish_grad_state(const StepView& view, State&
   warpgroup_commit_batch();
   if (const int count = warp_uniform(smem.chunks[view.index].count); count < kChunk)
     clear_absent_columns(result, count);
-  TICK(5);
 
   view.wait(Event::kVNew);
   warpgroup_wait<1>();  // frees the registers of q's term
@@ -219,71 +178,42 @@ __device__ __forceinline__ float2 finish_grad_state(const StepView& view, State&
   smem.grad_residual()[consumer].store_transposed(result);
   fence_proxy_async();
   view.signal(Event::kGradResidual);
-  TICK(6);
-#if DOTS == 1
-  AccTile& products = grad_k_write;
   warpgroup_arrive(rounded[0], rounded[1]);
-#pragma unroll
-  for (int step = 0; step < 4 * kHeadTiles; ++step) {
-    const StateTile state{smem.state.tile(step / 4, consumer)};
-    wgmma<T, Major::MN>(products.registers(), rounded[step / 4].frag[step % 4],
-                        state.descriptor<Major::MN>(step % 4), step > 0);
-  }
-  warpgroup_commit_batch();
-  warpgroup_wait<0>(left, right, products);
-  float2 dots{};
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    const float* x = products.frag[b].x;
-    if (b == warp() && quad_lane() == quad() / 2)
-      dots = quad() % 2 ? float2{x[1], x[7]} : float2{x[0], x[6]};
-  }
-  warpgroup_arrive(dots.x, dots.y);
-#else
-  warpgroup_arrive(rounded[0], rounded[1]);
-#endif
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p)
-    warpgroup_gemm<T, Major::K>(grad_k_write, rounded[p], smem.v()[p], p > 0);
-  warpgroup_commit_batch();
-#if DOTS != 1
+  issue_state_gemm<T>(grad_k_write, rounded, smem.v);
   float2 dots =
       state_dots<T>(smem.state, consumer, [&](int b) { return rounded[b / 4].frag[b % 4]; });
-#endif
   warpgroup_wait<0>(grad_k_write, left, right, dots.x, dots.y);
-  TICK(7);
   return dots;
 }
 
-// Returns this consumer's grad_a, and writes out the gradient of v.
+// Returns grad_a_qk in consumer 0, and grad_a_kk in consumer 1.
 template <typename T>
 __device__ __forceinline__ OperandTile grad_a_of(const StepView& view, float scale) {
   auto& [smem, stage, index, consumer] = view;
-  const SmemTile* upstream = consumer ? smem.grad_residual() : smem.grad_output();
+  const SmemTile* upstream = consumer ? smem.grad_residual() : smem.grad_output;
   const SmemTile* later_rows = consumer ? stage.k_tiles : stage.q_tiles;
   AccTile grad_a, a_undecayed;
   if (consumer == 1) view.wait(Event::kGradResidual);
-  TICK(8);
   warpgroup_arrive();
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
-    warpgroup_gemm<T, Major::K, Major::K>(grad_a, upstream[p], smem.v()[p], p > 0);
+    warpgroup_gemm<T, Major::K, Major::K>(grad_a, upstream[p], smem.v[p], p > 0);
     warpgroup_gemm<T, Major::K, Major::K>(a_undecayed, later_rows[p], stage.k_tiles[p], p > 0);
   }
   warpgroup_commit_batch();
   warpgroup_wait<0>(grad_a, a_undecayed);
-  TICK(9);
   return intra_gradients<T, Rule::kGdn>(view.key_channels(), smem.grad_gates[index], consumer,
                                         grad_a, a_undecayed, scale);
 }
 
-// Sets the terms that q and k_erase get through the state. Meanwhile it stores `grad_a`.
+// Sets the terms that q and k_erase get through the state. It also stores `grad_a`, and
+// writes out the gradient of v.
 template <typename T>
 __device__ __forceinline__ void state_terms(const StepView& view, GradTiles& grad,
-                                            const OperandTile& grad_a, const TmaDescriptor& descriptor) {
+                                            const OperandTile& grad_a,
+                                            const TmaDescriptor& descriptor) {
   FusedStorage& smem = view.smem;
   const int consumer = view.consumer;
-  TICK(10);
   if (consumer == 0) view.wait(Event::kGradResidual);
   store_tile(smem.grad_residual()[consumer], descriptor, smem.work.grad_v, smem.chunks[view.index],
              smem.work.head, consumer);
@@ -292,7 +222,7 @@ __device__ __forceinline__ void state_terms(const StepView& view, GradTiles& gra
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
     const StateTile state{smem.state.tile(p, consumer)};
-    warpgroup_gemm<T, Major::MN, Major::K>(grad.query, state, smem.grad_output()[p], p > 0);
+    warpgroup_gemm<T, Major::MN, Major::K>(grad.query, state, smem.grad_output[p], p > 0);
     warpgroup_gemm<T, Major::MN, Major::K>(grad.k_erase, state, smem.grad_residual()[p], p > 0);
   }
   warpgroup_commit_batch();
@@ -300,18 +230,17 @@ __device__ __forceinline__ void state_terms(const StepView& view, GradTiles& gra
   tma_store_wait<0>();
   warpgroup_wait<0>(grad.query, grad.k_erase);
   view.signal(Event::kStateTerms);
-  TICK(11);
 }
 
 template <typename T>
-__device__ __forceinline__ void fused_step(int done, int consumer, State& grad_state, const Call& call,
-                                           const FusedBackwardParams& grads,
+__device__ __forceinline__ void fused_step(int done, int consumer, State& grad_state, float scale,
                                            const FusedDescriptors& descriptors) {
   AccTile grad_residual;
   GradTiles grad;
   issue_grad_residual<T>({done, consumer}, grad_state, grad_residual);
-  const float2 dots = finish_grad_state<T>({done, consumer}, grad_state, grad_residual, grad.k_write);
-  const OperandTile grad_a = grad_a_of<T>({done, consumer}, call.scale);
+  const float2 dots =
+      finish_grad_state<T>({done, consumer}, grad_state, grad_residual, grad.k_write);
+  const OperandTile grad_a = grad_a_of<T>({done, consumer}, scale);
   state_terms<T>({done, consumer}, grad, grad_a, descriptors.grad_v);
 
   const StepView view{done, consumer};
@@ -320,21 +249,20 @@ __device__ __forceinline__ void fused_step(int done, int consumer, State& grad_s
     if (warp_uniform(done + 1 < view.smem.work.chunks))
       load_step_operands(view.smem, done + 1, descriptors);
   }
-  TICK(12);
-  scalar_gate_gradients<T>(view.key_channels(), view.smem.grad_gates[view.index], grad, dots,
-                           call.scale, [&] {
+  scalar_gate_gradients<T>(view.key_channels(), view.smem.grad_gates[view.index], grad, dots, scale,
+                           [&] {
                              if (consumer == 0) view.wait(Event::kStateTerms);
-                             TICK(15);
                            });
   fence_proxy_async();
-  TICK(13);
 }
 
 template <typename T>
 __device__ __forceinline__ void consume_fused(FusedStorage& smem, const Call& call,
-                                              const FusedBackwardParams& grads, const FusedDescriptors& descriptors) {
+                                              const FusedBackwardParams& grads,
+                                              const FusedDescriptors& descriptors) {
   const FusedWork& work = smem.work;
   const Sizes& sizes = call.sizes;
+  // Not from `warpgroup_index`, whose value would then hold a register through the loop.
   const auto value_start = [] { return thread_index() & kWarpgroupThreads ? kTileWidth : 0; };
   if (warp_uniform(value_start() && work.chunks)) load_step_operands(smem, 0, descriptors);
   State grad_state;
@@ -344,17 +272,15 @@ __device__ __forceinline__ void consume_fused(FusedStorage& smem, const Call& ca
     grad_state.load(sizes, state_at(own, sizes, 0, work.head), value_start());
   }
   for (int done = 0; warp_uniform(done < work.chunks); ++done) {
-    TICKS_ON;
-    TICK(0);
     smem.stage_full[done % 2].wait(done / 2 % 2);
-    TICK(14);
     smem.operands_loaded.wait(done % 2);
-    TICK(1);
-    fused_step<T>(done, warpgroup_index(), grad_state, call, grads, descriptors);
+    fused_step<T>(done, warpgroup_index(), grad_state, call.scale, descriptors);
     smem.stage_done[done % 2].arrive();
   }
   if (grads.initial_state) {
-    grad_state.store(sizes, state_at(grads.initial_state, sizes, blockIdx.x / sizes.heads, work.head), value_start());
+    grad_state.store(sizes,
+                     state_at(grads.initial_state, sizes, blockIdx.x / sizes.heads, work.head),
+                     value_start());
   }
 }
 

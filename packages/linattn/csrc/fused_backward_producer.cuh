@@ -9,9 +9,6 @@
 #include "fused_backward_storage.cuh"
 #include "samebits/sm90/cluster.cuh"
 #include "scan_producer.cuh"
-#ifndef PREFETCH
-#define PREFETCH 7
-#endif
 
 namespace samebits::linattn {
 
@@ -27,21 +24,6 @@ struct RowBatch {
       vectors[at / kHeadTiles][at % kHeadTiles] = load(at / kHeadTiles, at % kHeadTiles);
   }
 };
-
-// As `normalize_rows`, for a chunk without cached rows.
-template <typename T>
-__device__ __forceinline__ void normalize_batch(SmemTile* tiles) {
-  RowBatch<kRowsPerThread> rows([&](int i, int p) { return thread_vector(tiles[p], i); });
-#pragma unroll
-  for (auto& [left, right] : rows.vectors) {
-    const AccFragment row[kHeadTiles] = {upcast<T>(left), upcast<T>(right)};
-    const float inverse = inverse_norm(row);
-    left = as_vector(downcast<T>(row[0] * inverse)), right = as_vector(downcast<T>(row[1] * inverse));
-  }
-#pragma unroll
-  for (int i = 0; i < kRowsPerThread; ++i)
-    thread_vector(tiles[0], i) = rows.vectors[i][0], thread_vector(tiles[1], i) = rows.vectors[i][1];
-}
 
 // For 32 rows of q or k: sums their gradients over the cluster's value heads in order, takes them
 // back through the norm, and stores them.
@@ -62,7 +44,8 @@ __device__ __forceinline__ void reduce_and_store_part(SmemTile* tiles, int first
     const uint4* start = map_shared_rank(&thread_vector(tiles[0], first), min(rank, group - 1));
     constexpr uint32_t kZeros = 0x80008000;
     return RowBatch<kRows>([&](int i, int p) {
-      return rank < group ? start[(p * kChunk + 16 * i) * 8] : uint4{kZeros, kZeros, kZeros, kZeros};
+      return rank < group ? start[(p * kChunk + 16 * i) * 8]
+                          : uint4{kZeros, kZeros, kZeros, kZeros};
     });
   };
   const auto input = rows_of(x);
@@ -101,16 +84,15 @@ __device__ __forceinline__ void drain_stage(FusedStorage& smem, int done, const 
                                             const FusedDescriptors& descriptors) {
   const int index = done & 1, head = smem.work.head, key_head = smem.work.key_head;
   const int group = warp_uniform(smem.work.group);
-  __builtin_assume(group > 0);
+  __builtin_assume(group > 0);  // so that the first head is loaded without a branch
   const int thread = thread_index() % kWarpgroupThreads;
-  Stage<Rule::kGdn>& stage = smem.stages[index];
+  KeyStage<Rule::kGdn>& stage = smem.stages[index];
   const Chunk chunk = smem.work.chunk(done);
   if (call.normalize) {
     prefetch_rows(call.q, chunk, key_head, kMaxHeadDim);
     prefetch_rows(call.k, chunk, key_head, kMaxHeadDim);
   }
   smem.stage_done[index].wait(done / 2 % 2);
-  TICK(7);
   if (group > 1 && thread < group) arrive_release_cluster(smem.group_ready, thread);
   __syncwarp();
   if (warp_uniform(warp()) == 1) {
@@ -128,7 +110,6 @@ __device__ __forceinline__ void drain_stage(FusedStorage& smem, int done, const 
   }
 
   if (group > 1) wait_acquire_cluster(smem.group_ready, done & 1);
-  TICK(8);
 #pragma unroll 1
   for (int part = warp_uniform(head - key_head * group); part < 4; part += group) {
     const bool is_k = part >= 2;
@@ -136,34 +117,27 @@ __device__ __forceinline__ void drain_stage(FusedStorage& smem, int done, const 
                              is_k ? call.k : call.q, is_k ? grads.k : grads.q, chunk, key_head,
                              group);
   }
-  TICK(9);
   warpgroup_sync();
   if (group == 1) return;
   if (thread < group) smem.group_read.arrive_remote(thread);
   smem.group_read.wait(done & 1);
 }
 
-// The consumers load these late, into single buffers.
-__device__ __forceinline__ void prefetch_step_operands(const FusedWork& work, int done,
-                                                       const Call& call,
-                                                       const FusedBackwardParams& grads) {
+// The consumers load the state late, into a single buffer.
+__device__ __forceinline__ void prefetch_state(const char* state) {
   constexpr int kLine = 128;
-  const char* state = work.state(done) + thread_index() % kWarpgroupThreads * kLine;
+  const char* first = state + thread_index() % kWarpgroupThreads * kLine;
 #pragma unroll
-  for (int at = 0; at < kStateBytes; at += kWarpgroupThreads * kLine) prefetch_to_l2(state + at);
-#if PREFETCH & 4
-  prefetch_rows(call.v, work.chunk(done), work.head, kMaxHeadDim);
-  prefetch_rows(grads.grad_output, work.chunk(done), work.head, kMaxHeadDim);
-#endif
+  for (int at = 0; at < kStateBytes; at += kWarpgroupThreads * kLine) prefetch_to_l2(first + at);
 }
 
+// Loads q and k, and applies the norm and the gates.
 template <typename T>
 __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const Call& call,
-                                           const FusedBackwardParams& grads,
                                            const FusedDescriptors& descriptors) {
   const FusedWork& work = smem.work;
   const int index = done & 1, warp_id = warp_uniform(thread_index()) / 32 % 4;
-  Stage<Rule::kGdn>& stage = smem.stages[index];
+  KeyStage<Rule::kGdn>& stage = smem.stages[index];
   const Chunk chunk = work.chunk(done);
   if (warp_id < 2) {
     RowScalars<Rule::kGdn> scalars;
@@ -176,54 +150,29 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
   } else if (warp_id == 2 && elect_one()) {
     const int4 q = work.q, k = work.k;
     smem.keys_loaded.arrive_and_expect_tx(2 * kRowsBytes);
-    tma_load_rows(stage.k_tiles, descriptors.k, k, chunk.token, smem.keys_loaded);
-    tma_load_rows(stage.q_tiles, descriptors.q, q, chunk.token, smem.keys_loaded);
+    tma_load_head(stage.k_tiles, descriptors.k, k, chunk.token, smem.keys_loaded);
+    tma_load_head(stage.q_tiles, descriptors.q, q, chunk.token, smem.keys_loaded);
     smem.chunks[index] = chunk;
   }
   __syncwarp();
-  if (PREFETCH & 2) prefetch_step_operands(work, done, call, grads);
-  TICK(2);
+  prefetch_state(work.state(done));
   smem.keys_loaded.wait(index);
-  TICK(3);
   if (call.normalize) {
 #pragma unroll 1
-    for (int is_k = 0; is_k < 2; ++is_k) normalize_batch<T>(is_k ? stage.k_tiles : stage.q_tiles);
+    for (int is_k = 0; is_k < 2; ++is_k)
+      normalize_thread_rows<T, kRowsPerThread>(is_k ? stage.k_tiles : stage.q_tiles, 0, 0);
     fence_proxy_async();
   }
   warpgroup_sync();
-  TICK(4);
 }
 
-// `scalar_gate_intra` would keep a_kk's factors for this, in more registers than there are here.
-template <typename T>
-__device__ __forceinline__ void compute_a_qk(Stage<Rule::kGdn>& stage,
-                                             CommonProducerStorage& scratch, float scale) {
-  AccTile a_qk, factors;
-  warpgroup_arrive();
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p)
-    warpgroup_gemm<T, Major::K, Major::K>(a_qk, stage.q_tiles[p], stage.k_tiles[p], p > 0);
-  warpgroup_commit_batch();
-#pragma unroll
-  for (int b = 0; b < 4; ++b)
-    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
-  warpgroup_wait<0>(a_qk, factors);
-  const int warp_id = warp_uniform(warp());
-#pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    if (b <= warp_id) store_a_qk<T>(stage, warp_id, b, a_qk.frag[b] * factors.frag[b] * scale);
-  }
-}
-
+// Computes a_qk and the inverse, and hands the stage to the consumers.
 template <typename T>
 __device__ __forceinline__ void finish_stage(FusedStorage& smem, int index, float scale) {
-  scalar_gate_intra<T, /*kUsesQ=*/false>(smem.stages[index], smem.scratch, scale);
-  compute_a_qk<T>(smem.stages[index], smem.scratch, scale);
-  TICK(5);
+  scalar_gate_intra<T, /*kUsesQ=*/true>(smem.stages[index], smem.scratch, scale);
   invert<T>(smem.stages[index].inverse, smem.scratch);
   fence_proxy_async();
   smem.stage_full[index].arrive();
-  TICK(6);
 }
 
 template <typename T>
@@ -233,21 +182,14 @@ __device__ __forceinline__ void produce_fused(FusedStorage& smem, const Call& ca
   const FusedWork& work = smem.work;
   for (int done = 0; warp_uniform(done < work.chunks + 2); ++done) {
     const bool fills = warp_uniform(done < work.chunks);
-    TICKS_ON;
-    TICK(0);
     if (fills) {
       const Chunk chunk = work.chunk(done);
-      if (PREFETCH & 1) {
-      prefetch_rows(call.q, chunk, work.key_head, kMaxHeadDim);
-      prefetch_rows(call.k, chunk, work.key_head, kMaxHeadDim);
-      }
       prefetch_rows(call.g, chunk, work.head, 1);
       prefetch_rows(call.b, chunk, work.head, 1);
     }
     if (done >= 2) drain_stage<T>(opaque_storage(), done - 2, call, grads, descriptors);
-    TICK(1);
     if (!fills) continue;
-    fill_stage<T>(opaque_storage(), done, call, grads, descriptors);
+    fill_stage<T>(opaque_storage(), done, call, descriptors);
     finish_stage<T>(opaque_storage(), done & 1, call.scale);
   }
 }

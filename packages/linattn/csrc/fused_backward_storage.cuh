@@ -1,17 +1,8 @@
-// The shared storage of fused_backward.cu.
+// The shared storage of fused_backward.cu, and the copies of its tiles.
 #pragma once
 
 #include "dqkg_common.cuh"
 #include "stage.cuh"
-
-#ifdef TIMERS
-static __device__ unsigned g_ticks[12][16];
-#define TICK(n) (shared_storage<FusedStorage>().ticks[opaque_thread_index() / 32][n] = clock())
-#define TICKS_ON do { __syncwarp(); if (blockIdx.x == 77 && done == 30 && lane() < 16) g_ticks[threadIdx.x / 32][lane()] = shared_storage<FusedStorage>().ticks[threadIdx.x / 32][lane()]; __syncwarp(); } while (0)
-#else
-#define TICK(n)
-#define TICKS_ON
-#endif
 
 namespace samebits::linattn {
 
@@ -29,7 +20,7 @@ struct FusedWork {
   const char* last_state;
   int64_t state_stride;       // in bytes, from one chunk to the next
   int4 q, k, v, grad_output;  // TMA coordinates of token 0
-  TokenTensor grad_v;  // as a kernel parameter, it would stay in the consumers' registers
+  TokenTensor grad_v;         // as a kernel parameter, it would stay in the consumers' registers
 
   __device__ __forceinline__ Chunk chunk(int done) const {
     const int before = (chunks - 1 - done) * kChunk;
@@ -44,7 +35,7 @@ struct FusedWork {
 constexpr int kRowsBytes = kHeadTiles * sizeof(SmemTile);
 
 // One thread calls this. Rows past the sequence's end arrive as zeros.
-__device__ __forceinline__ void tma_load_rows(SmemTile* tiles, const TmaDescriptor& descriptor,
+__device__ __forceinline__ void tma_load_head(SmemTile* tiles, const TmaDescriptor& descriptor,
                                               int4 origin, int token, Mbarrier& barrier) {
 #pragma unroll
   for (int p = 0; p < kHeadTiles; ++p) {
@@ -73,26 +64,21 @@ __device__ __forceinline__ void store_tile(SmemTile& tile, const TmaDescriptor& 
 //   q -> grad_q            a_qk -> grad_a_qk
 //   k -> grad_k            inverse -> grad_a_kk
 struct FusedStorage {
-  Stage<Rule::kGdn> stages[2];
+  KeyStage<Rule::kGdn> stages[2];
   ProducerStorage<Rule::kGdn> scratch;
   SmemTile grad_state[kHeadTiles][kHeadTiles];  // V x K
+  // These three are free by the middle of a step, so one buffer is enough.
+  SmemTile v[kHeadTiles], grad_output[kHeadTiles];
   CoreMatrixTile<kMaxHeadDim> state;
   RowStorage rows[2];
   GatePartials grad_gates[2];
   float grad_a_qk_diagonal[kChunk];
   Chunk chunks[2];
   FusedWork work;
-#ifdef TIMERS
-  unsigned ticks[12][16];
-#endif
   Mbarrier stage_full[2], stage_done[2], keys_loaded, operands_loaded;
   // Each CTA of the cluster arrives when its grad_q and grad_k can be read, and when it has read
   // the others'.
   Mbarrier group_ready, group_read;
-
-  // These two are free by the middle of a step, so they need no second buffer.
-  __device__ __forceinline__ SmemTile* grad_output() { return stages[0].v_tiles; }
-  __device__ __forceinline__ SmemTile* v() { return stages[1].v_tiles; }
 
   __device__ __forceinline__ SmemTile* grad_residual() { return grad_state[0]; }
 };

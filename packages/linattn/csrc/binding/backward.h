@@ -5,7 +5,8 @@
 
 SAMEBITS_FIELDS(DqkgParams, saved, grad_states, grad_output, grad_residual, q, k, g, b, max_ctas,
                 group_sums);
-SAMEBITS_FIELDS(FusedBackwardParams, states, grad_output, grad_final_state, grad_final_stride, q, k, v, g, b, initial_state);
+SAMEBITS_FIELDS(FusedBackwardParams, states, grad_output, grad_final_state, grad_final_stride, q, k,
+                v, g, b, initial_state);
 SAMEBITS_FIELDS(GateGradParams, grad_gate, sums, g, log_rate, bias);
 
 inline void bind_backward(pybind11::module_& module) {

@@ -38,7 +38,8 @@ __device__ __forceinline__ T* map_shared_rank(T* pointer, int rank) {
 __device__ __forceinline__ void arrive_release_cluster(Mbarrier& barrier, int rank) {
   asm volatile(
       "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(smem_address(&barrier)),
+      "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(
+          smem_address(&barrier)),
       "r"(rank)
       : "memory");
 }

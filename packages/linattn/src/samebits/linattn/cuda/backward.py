@@ -20,6 +20,11 @@ from samebits.linattn.cuda.fields import (
 )
 from samebits.linattn.cuda.scans import saved_or_recomputed, scan_backward
 
+# What the fused kernel needs to be the faster way.
+_MIN_FUSED_TOKENS = 4 * CHUNK  # a sequence, on average
+_MIN_FUSED_OCCUPANCY = 0.8  # the share of the SMs that work, over all waves of CTAs
+_MIN_PACKED_WAVES = 3.5  # lengths are unknown here, and the longest must not set the time
+
 
 def attend_backward(call: AttendGrad, out: InputGrads) -> None:
     inputs = call_fields(call)
@@ -63,14 +68,14 @@ def _fusing_pays(call: AttendGrad) -> bool:
     """The fused kernel gives a sequence's head one SM, where dqkg spreads its chunks over all."""
     device, sequences = call.q.get_device(), sequence_count(call)
     ctas = sequences * call.v.shape[2]
-    if not ctas or call.q.shape[:2].numel() < 2 * CHUNK * sequences:
+    if not ctas or call.q.shape[:2].numel() < _MIN_FUSED_TOKENS * sequences:
         return False
     resident = _resident_fused_ctas(device, call.v.shape[2] // call.k.shape[2])
     if not resident:
         return False
-    if call.cu_seqlens is not None:  # their lengths are unknown, and the longest sets the time
-        return ctas >= 1.75 * resident
-    return ctas >= 0.7 * multiprocessors(device) * -(-ctas // resident)
+    if call.cu_seqlens is not None:
+        return ctas >= _MIN_PACKED_WAVES * resident
+    return ctas >= _MIN_FUSED_OCCUPANCY * multiprocessors(device) * -(-ctas // resident)
 
 
 @cache
