@@ -104,7 +104,7 @@ __device__ __forceinline__ void issue_grad_residual(const StepView& view, State&
   AccTile &left = grad_state.tiles[0], &right = grad_state.tiles[1];
 
   AccTile k_state, grad_v_new;
-  warpgroup_wait<0>(left, right);  // nothing is in flight, but ptxas can't tell
+  grad_state.settle();
   if (consumer == 1) head_start().wait();
   warpgroup_arrive();
 #pragma unroll

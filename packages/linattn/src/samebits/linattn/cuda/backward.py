@@ -1,6 +1,7 @@
 """The gradients of a call's inputs."""
 
 from functools import cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,10 +30,10 @@ _MIN_PACKED_WAVES = 3.5  # lengths are unknown here, and the longest must not se
 def attend_backward(call: AttendGrad, out: InputGrads) -> None:
     inputs = call_fields(call)
     run = partial(launch, call=inputs)
-    call = call._replace(grad_output=aligned(call.grad_output))  # so it is copied at most once
+    call = call._replace(grad_output=cast(Tensor, aligned(call.grad_output)))  # copied at most once
 
     # This leaves the gradient of the residual in `out.v`. That is v's, or in GDN-2 that of w v.
-    grad_initial = _float32_buffer(out.initial_state)
+    grad_initial = None if out.initial_state is None else _float32_buffer(out.initial_state)
     grad_gate = out.g if call.gate == "log" else _float32_buffer(out.g)
     fused = _can_fuse(call) and _fusing_pays(call)
     backward = _fused_backward if fused else _scan_then_dqkg
@@ -124,8 +125,8 @@ def _scan_then_dqkg(call: AttendGrad, inputs: Fields, out: InputGrads) -> None:
     launch(_C.backward_dqkg, call.q, call=inputs, grads=grads)
 
 
-def _float32_buffer(out: Tensor | None) -> Tensor | None:
+def _float32_buffer(out: Tensor) -> Tensor:
     """`out` itself, if it is float32."""
-    if out is None or out.dtype == torch.float32:
+    if out.dtype == torch.float32:
         return out
     return torch.empty_like(out, dtype=torch.float32)
