@@ -1,7 +1,6 @@
 """The gradients of a call's inputs."""
 
 from functools import cache, partial
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ _MIN_PACKED_WAVES = 3.5  # lengths are unknown here, and the longest must not se
 def attend_backward(call: AttendGrad, out: InputGrads) -> None:
     inputs = call_fields(call)
     run = partial(launch, call=inputs)
-    call = call._replace(grad_output=cast(Tensor, aligned(call.grad_output)))  # copied at most once
+    call = call._replace(grad_output=aligned(call.grad_output))  # so it is copied at most once
 
     # This leaves the gradient of the residual in `out.v`. That is v's, or in GDN-2 that of w v.
     grad_initial = None if out.initial_state is None else _float32_buffer(out.initial_state)
