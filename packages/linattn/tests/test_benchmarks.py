@@ -39,3 +39,14 @@ def test_cudnn_gets_packed_tokens(rule, lengths, monkeypatch):
     ops = SimpleNamespace(gated_delta_net=packed(gdn), kimi_delta_attention=packed(kda))
     monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops", ops)
     assert problems(benchmarks._training(rule, lengths, (2, 2), 8), "cuDNN") == ["", ""]
+
+
+@pytest.mark.parametrize("lengths", [(2, 5), [4, 1, 3]], ids=str)
+def test_flashinfer_gets_packed_tokens_and_decay_factors(lengths, monkeypatch):
+    def prefill(q, k, v, g, beta, *, cu_seqlens):
+        assert (q.ndim, g.dtype, beta.dtype) == (3, torch.float32, torch.float32)
+        return gdn(q, k, v, g.log(), beta, cu_seqlens=cu_seqlens).output
+
+    module = SimpleNamespace(chunk_gated_delta_rule=prefill)
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", module)
+    assert problems(benchmarks._training("gdn", lengths, (2, 2), 8), "FlashInfer") == ["", ""]

@@ -137,20 +137,55 @@ def _flash_qla() -> Callable[..., Any]:
     return lambda **inputs: chunk_gated_delta_rule(**inputs, auto_cp=False)[0]
 
 
+@cache
+def _even_offsets(batch: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+
+
 def _cudnn(rule: str) -> Callable[..., Any]:
     """It takes packed tokens only, and on Hopper a float32 beta."""
     function = getattr(importlib.import_module("cudnn.linear_attention.ops"), _CUDNN_NAMES[rule])
 
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        offsets = _even_offsets(*q.shape[:2], q.device) if cu_seqlens is None else cu_seqlens
+        packed = (x.flatten(0, 1) for x in (q, k, v, g, beta.float()))
+        return function(*packed, offsets)[0].view_as(v)
+
+    return run
+
+
+def _flashinfer_prefill() -> Callable[..., Any]:
+    """It takes packed tokens only. Converting the gates to its form isn't timed."""
+    function = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+
     @cache
-    def even_offsets(batch: int, length: int, device: torch.device) -> Tensor:
-        return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+    def gates(g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        return g.exp().flatten(0, 1), beta.float().flatten(0, 1)
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None
     ) -> Tensor:
-        offsets = even_offsets(*q.shape[:2], q.device) if cu_seqlens is None else cu_seqlens
-        packed = (x.flatten(0, 1) for x in (q, k, v, g, beta.float()))
-        return function(*packed, offsets)[0].view_as(v)
+        offsets = _even_offsets(*q.shape[:2], q.device) if cu_seqlens is None else cu_seqlens
+        packed = (x.flatten(0, 1) for x in (q, k, v))
+        return function(*packed, *gates(g, beta), cu_seqlens=offsets).view_as(v)
+
+    return run
+
+
+def _flashinfer_decode(shape: tuple[int, ...]) -> Callable[..., Any]:
+    """It applies a softplus and a sigmoid to its gates, so it gets their inverses, untimed."""
+    function = importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose
+    state, zeros = torch.zeros(shape, device="cuda"), torch.zeros(shape[1], device="cuda")
+
+    @cache
+    def gates(g: Tensor, beta: Tensor) -> dict[str, Tensor]:
+        a, b = (-g).expm1().clamp(min=1e-6).log(), beta.float().logit(1e-6)
+        return {"A_log": zeros, "dt_bias": zeros, "a": a.to(beta.dtype), "b": b.to(beta.dtype)}
+
+    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        return function(q, k, v, state, **gates(g, beta), use_qk_l2norm=False)[0]
 
     return run
 
@@ -159,6 +194,7 @@ def _training_peers(rule: str, fused: bool) -> dict[str, Peer]:
     peers = {"FLA": Peer(partial(_fla_chunk, rule))}
     if rule == "gdn" and not fused:
         peers["FlashQLA"] = Peer(_flash_qla)
+        peers["FlashInfer"] = Peer(_flashinfer_prefill, has_backward=False)
     if rule in _CUDNN_NAMES and not fused:
         peers["cuDNN"] = Peer(partial(_cudnn, rule))
     return peers
@@ -170,8 +206,11 @@ def _training(
     heads: tuple[int, int] = (32, 32),
     width: int = 128,
     fused: bool = False,
-    with_peers: bool = True,
+    only_peers: tuple[str, ...] | None = None,
 ) -> Benchmark:
+    peers = _training_peers(rule, fused)
+    if only_peers is not None:
+        peers = {name: peer for name, peer in peers.items() if name in only_peers}
     inputs = partial(_inputs, rule, lengths, heads, width, fused)
     tokens = sum(lengths) if isinstance(lengths, list) else lengths[0] * lengths[1]
     keys, output = (2 * tokens * count * width for count in heads)
@@ -188,7 +227,7 @@ def _training(
         Traffic(read, output),
         Traffic(read + output, read),
         differentiable=(*floats, *(("A_log", "dt_bias") if fused else ())),
-        peers=_training_peers(rule, fused) if with_peers else {},
+        peers=peers,
         small=width < 128,
         times_eager=width < 128,  # its loop over the chunks only measures Python
         compiled=False,
@@ -197,13 +236,16 @@ def _training(
 
 def _decode(rule: str, sequences: int) -> Benchmark:
     shape = (sequences, 32, 128, 128)
+    peers = {"FLA": Peer(partial(_fla_decode, rule, shape))}
+    if rule == "gdn":
+        peers["FlashInfer"] = Peer(partial(_flashinfer_decode, shape))
     return Benchmark(
         f"{rule} decode {sequences}, 32/32 heads of 128",
         _Decoder(rule),
         partial(_inputs, rule, (sequences, 1), (32, 32), 128, False),
         _eager,
         Traffic(torch.Size(shape).numel() * 4, 0),
-        peers={"FLA": Peer(partial(_fla_decode, rule, shape))},
+        peers=peers,
         compiled=False,
         times_eager=False,  # it starts from no state, so it does less
         period=CHUNK,
@@ -215,13 +257,13 @@ BENCHMARKS = [
     _training("gdn", (1, 16384)),
     _training("gdn", (4, 4096), heads=(16, 32), fused=True),  # Qwen3.5
     _training("gdn", RAGGED),
-    # These show how time and memory grow. A peer would tune itself again for their heads.
+    # These show how time and memory grow. Other peers would tune themselves again for their heads.
     *(
-        _training(rule, (1, length), heads=(8, 8), with_peers=False)
+        _training(rule, (1, length), heads=(8, 8), only_peers=("FlashInfer",))
         for rule in FUNCTIONS
         for length in (16_000, 160_000)
     ),
-    _training("gdn", (1, 128), heads=(2, 2), width=32, with_peers=False),
+    _training("gdn", (1, 128), heads=(2, 2), width=32, only_peers=()),
     *(_decode(rule, 128) for rule in FUNCTIONS),
     _decode("gdn", 1),
 ]

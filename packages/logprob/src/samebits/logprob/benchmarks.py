@@ -59,16 +59,27 @@ def _trl(outputs: int | slice) -> Callable[..., Any]:
     return lambda logits, targets: selective_log_softmax_and_entropy(logits, targets)[outputs]
 
 
+def _negated(loss: Tensor) -> Tensor:
+    """A view, so that a peer's forward isn't charged for another kernel."""
+    return torch._neg_view(loss)
+
+
 def _fla() -> Callable[..., Any]:
     from fla.modules.fused_cross_entropy import cross_entropy_loss
 
-    return lambda logits, targets: -cross_entropy_loss(logits, targets)[0]
+    return lambda logits, targets: _negated(cross_entropy_loss(logits, targets)[0])
 
 
 def _liger() -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
-    return lambda logits, targets: -liger_cross_entropy(logits, targets, reduction="none")
+    return lambda logits, targets: _negated(liger_cross_entropy(logits, targets, reduction="none"))
+
+
+def _quack() -> Callable[..., Any]:
+    from quack.cross_entropy import cross_entropy
+
+    return lambda logits, targets: _negated(cross_entropy(logits, targets, reduction="none"))
 
 
 def _benchmark(
@@ -84,6 +95,7 @@ def _benchmark(
             "TRL": Peer(partial(_trl, 0)),
             "FLA": Peer(_fla),
             "Liger": Peer(_liger, overwrites_inputs=True),
+            "quack": Peer(_quack),
         }
     elif kind == "with entropy":
         run, eager = _with_entropy, _eager_with_entropy
