@@ -1,5 +1,6 @@
 // The tables' gradients: the two levels of sequential sums that gradient.cuh describes. Only the
 // additions must be serial, so in a long sum many warps load the terms and one warp adds them.
+#include "early_start.cuh"
 #include "gradient.cuh"
 #include "samebits/launch.cuh"
 
@@ -220,6 +221,7 @@ __global__ void __launch_bounds__(kLoaderThreads)
   const int start = row % tiling.groups * tiling.tiles * tiling.banks + row / tiling.groups;
   const int count = !partials.of[table] ? 0 : table == kWeight ? fold_count(tiling) : tiling.tiles;
 
+  wait_for_earlier_kernels();
   float sum = 0.0f;
   for (int first = 0; first < count; first += kChunk) {
     // A warp loads 32 consecutive terms. Each lane first checks whether one of them was written.
@@ -279,9 +281,10 @@ void fold_tiles(const Tiling& tiling, int width, const Partials& partials, const
                 const TableGrads& grads, Stream stream) {
   const auto list = TableList::of([&](int table) { return grads.of[table].data != nullptr; });
   const int strips = ceil_div(width, kWarp);
-  launch(sum_partials_kernel,
-         {int64_t{tiling.groups} * tiling.banks * strips * list.count, kLoaderThreads}, stream,
-         tiling, width, partials, grad_gate, grads, list, strips);
+  Grid grid{int64_t{tiling.groups} * tiling.banks * strips * list.count, kLoaderThreads};
+  grid.starts_early = can_start_early(sum_partials_kernel, stream);
+  launch(sum_partials_kernel, grid, stream, tiling, width, partials, grad_gate, grads, list,
+         strips);
 }
 
 }  // namespace samebits::adaln

@@ -89,6 +89,21 @@ __global__ void __launch_bounds__(kIs16Bit<U>   ? kBoundFor16BitTables
   coord.bank = max(bank, 0);
   TokenState state{0.0f, 0.0f, float(coord.bank), bank < 0 ? CUDART_NAN_F : 0.0f};
 
+  // The gate's copy holds all its loads at once. A 16-bit gate fits beside x, and is copied while
+  // x arrives. Any other waits until x's registers are free.
+  const bool copies_gate =
+      !Residual && call.gate_copy.data && (call.index.data || coord.position == 0);
+  const auto copy_gate = [&](auto& fragment) {
+    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : coord.sample);
+    fragment.load(row_of<U>(tables.gate, coord));
+    fragment.each_vector([&](int v, int column) {
+      RowVector<Aligned>& vector = fragment.vectors[v];
+      if (bank < 0) each_column([&](int i) { vector.words[i] = ~0u; });  // NaN in every type
+      vector.store(copy, column, width);
+    });
+  };
+  if (kIs16Bit<U> && copies_gate) copy_gate(branch);
+
   if constexpr (Residual) {
     const Row gate = row_of<U>(tables.gate, coord), updated = row_of<T>(call.updated, token);
     x.each_vector([&](int v, int column) {
@@ -131,16 +146,7 @@ __global__ void __launch_bounds__(kIs16Bit<U>   ? kBoundFor16BitTables
     plain ? write_y({}, false) : write_y(weight, call.eager);
   }
   if (threadIdx.x == 0) call.state[token] = state;
-
-  // The gate is copied last, when x's registers are free to hold all its loads at once.
-  if (!Residual && call.gate_copy.data && (call.index.data || coord.position == 0)) {
-    const Row copy = row_of<U>(call.gate_copy, call.index.data ? token : coord.sample);
-    x.load(row_of<U>(tables.gate, coord));
-    x.each_vector([&](int v, int column) {
-      if (bank < 0) each_column([&](int i) { x.vectors[v].words[i] = ~0u; });  // NaN in every type
-      x.vectors[v].store(copy, column, width);
-    });
-  }
+  if (!kIs16Bit<U> && copies_gate) copy_gate(x);
 }
 
 template <typename T, typename U, bool Aligned>

@@ -1,13 +1,15 @@
 // The fast backward: the gradients of x and the branch, and the tables' partial sums, in one pass.
+#include "early_start.cuh"
 #include "gradient.cuh"
 #include "samebits/launch.cuh"
+#include "samebits/sm90/cache_policy.cuh"
 #include "samebits/sm90/cp_async.cuh"
 
 namespace samebits::adaln {
 namespace {
 
 constexpr int kMaxThreads = 768;  // 80 registers each
-constexpr int kMaxStages = 4;     // of the pipeline, one token each
+constexpr int kStages = 2;        // of the pipeline, one token each. More are slower
 
 // The inputs that are read for each token.
 enum Input { kX, kGradY, kGradGateCopy, kGradUpdated, kBranch };
@@ -42,17 +44,6 @@ struct TokenEntry {
   int token;
 };
 
-__device__ __forceinline__ void wait_for_oldest_stage(int stages) {
-  switch (stages) {
-    case 2:
-      return sm90::cp_async_wait<1>();
-    case 3:
-      return sm90::cp_async_wait<2>();
-    default:
-      return sm90::cp_async_wait<kMaxStages - 1>();
-  }
-}
-
 // How many earlier threads set `flag`, and how many in the whole block do.
 __device__ __forceinline__ int2 block_prefix_count(bool flag, int* counts) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -65,33 +56,46 @@ __device__ __forceinline__ int2 block_prefix_count(bool flag, int* counts) {
 
 // Grid: one block a fold, that is, for each tile and bank. The block lists the tile's tokens that
 // use its bank, then takes them in order. A thread owns 8 columns throughout, so the tables' sums
-// stay in its registers. It prefetches its own columns of later tokens with cp.async, `stages`
-// deep, and no other thread reads them, so the pipeline needs no barrier.
+// stay in its registers. It prefetches its own columns of later tokens with cp.async, and no
+// other thread reads them, so the pipeline needs no barrier. Threads past the row's end take no
+// branch: they compute on whatever their stages hold, and their results are dropped.
 template <typename T, bool Norm, bool Weighted, bool GateCopy, bool Residual>
 __global__ void __launch_bounds__(kMaxThreads)
-    tile_gradients_kernel(Backward call, Tiling tiling, Partials partials, int stages) {
+    tile_gradients_kernel(Backward call, Tiling tiling, Partials partials) {
   using Stage = StageLayout<Norm, GateCopy, Residual>;
   constexpr Dtype kType = kDtype<T>;
   constexpr int kCopies = sizeof(T) / 2;  // 16-byte copies a vector
   // A float32 vector's two copies share a 32-byte sector, which through L1 is fetched once.
   constexpr auto kCache = kCopies == 2 ? sm90::CacheOp::kAlways : sm90::CacheOp::kGlobal;
+  constexpr bool kEvictsFirst = kCopies == 1 && !Residual;  // where it measures faster
+  constexpr int kStageVectors = Stage::kCount * kCopies;
   constexpr bool kSpills = Weighted && Residual;
   extern __shared__ SharedStorage shared[];  // followed by `buffers`, `spilled` and `entries`
-  const int threads = blockDim.x, stage_size = Stage::kCount * kCopies * threads;
+  const int threads = blockDim.x, stage_size = kStageVectors * threads;
   auto& warp_sums = shared->warp_sums;
-  auto* buffers = reinterpret_cast<uint4*>(shared + 1);  // [stages][inputs][copies][threads]
-  auto* spilled = reinterpret_cast<SpilledValues*>(buffers + stages * stage_size);
+  auto* buffers = reinterpret_cast<uint4*>(shared + 1);  // [stages][warps][inputs][copies][lanes]
+  auto* spilled = reinterpret_cast<SpilledValues*>(buffers + kStages * stage_size);
   auto* entries = reinterpret_cast<TokenEntry<Stage::kCount>*>(spilled + kSpills * threads);
   const int width = call.shape.width, column = threadIdx.x * kRowVector;
+  const int table_column = min(column, width - kRowVector);
   const bool in_row = column < width, has_updated = Residual && call.grad_updated.data;
 
   // Thread t checks the tile's token t. Those of this bank are compacted into `entries`.
-  const Fold fold(tiling, blockIdx.x);
+  const unsigned tiles = tiling.groups * tiling.tiles, tile = blockIdx.x % tiles;
+  Fold fold(tiling, tile * tiling.banks);
   const int token = fold.first + threadIdx.x;
   TokenState own_state{0.0f, 0.0f, -1.0f, 0.0f};
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
   if (threadIdx.x < fold.count) own_state = call.state[token];
+  if (tiling.banks > 1) {
+    // Most tiles use one bank. Counting from the first token's puts the empty blocks last.
+    fold.bank = blockIdx.x / tiles + static_cast<int>(call.state[fold.first].bank);
+    if (fold.bank >= tiling.banks) fold.bank -= tiling.banks;
+  }
+  const unsigned fold_index = tile * tiling.banks + fold.bank;
   const auto [rank, count] = block_prefix_count(own_state.bank == fold.bank, shared->counts);
-  if (partials.used && threadIdx.x == 0) partials.used[blockIdx.x] = count > 0;
+  if (partials.used && threadIdx.x == 0) partials.used[fold_index] = count > 0;
   if (count == 0) return;
   if (own_state.bank == fold.bank) {
     auto& entry = entries[rank];
@@ -106,103 +110,113 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (has_updated) list(kGradUpdated, call.grad_updated);
   }
   const TokenCoord table_coord = token_coord(call.shape, fold.first, fold.bank);
+  const Row scale = row_of(call.tables.scale, table_coord);
+  RowVector<true> raw_scale;
+  if (Norm) raw_scale.load(scale, table_column, width);  // or it would queue behind the tokens
   if (Residual && threadIdx.x == 0) shared->gate = row_of(call.tables.gate, table_coord).data;
   if (threadIdx.x < kWarp) {
     for (auto& sums : warp_sums) sums[threadIdx.x][0] = sums[threadIdx.x][1] = 0.0f;
   }
   __syncthreads();
 
+  const uint64_t evict_first = sm90::evict_first_policy();
   const auto prefetch = [&, count = count](int k, uint4* stage) {
-    if (in_row && k < count) {
+    if (k < count) {
+      const char* rows[Stage::kCount];
+      unrolled<Stage::kCount>([&](int at) { rows[at] = entries[k].rows[at] + column * sizeof(T); });
 #pragma unroll
-      for (int at = 0; at < Stage::kCount * kCopies; ++at) {
-        if (Residual && at / kCopies == Stage::slot(kGradUpdated) && !has_updated) continue;
-        const char* source = entries[k].rows[at / kCopies] + column * sizeof(T) + at % kCopies * 16;
-        sm90::cp_async<16, kCache>(stage + at * threads, source);
+      for (int at = 0; at < kStageVectors; ++at) {
+        if (!in_row || (Residual && at / kCopies == Stage::slot(kGradUpdated) && !has_updated))
+          continue;
+        const char* source = rows[at / kCopies] + at % kCopies * 16;
+        if constexpr (kEvictsFirst) {
+          sm90::cp_async_with_policy(stage + at * kWarp, source, evict_first);
+        } else {
+          sm90::cp_async<16, kCache>(stage + at * kWarp, source);
+        }
       }
     }
     sm90::cp_async_commit();
   };
-  uint4* const first_stage = buffers + threadIdx.x;
-  for (int k = 0; k < stages; ++k) prefetch(k, first_stage + k * stage_size);
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  uint4* const first_stage = buffers + warp * kStageVectors * kWarp + lane;
+#pragma unroll 1
+  for (int k = 0; k < kStages; ++k) prefetch(k, first_stage + k * stage_size);
 
   const Row weight = row_of(call.tables.weight, {});
   Float8 one_plus_scale_registers, sums[kTables] = {};
   Float8& one_plus_scale = kSpills ? spilled[threadIdx.x].one_plus_scale : one_plus_scale_registers;
   Float8& weight_sums = kSpills ? spilled[threadIdx.x].weight_sums : sums[kWeight];
   each_column([&](int i) { weight_sums[i] = 0.0f; });
-  if (Norm && in_row) {
-    load_floats<true>(row_of(call.tables.scale, table_coord), column, width, one_plus_scale);
+  if (Norm) {
+    raw_scale.to_floats(scale.dtype, one_plus_scale);
     each_column([&](int i) { one_plus_scale[i] += 1.0f; });
   }
 
-  uint4* stage = first_stage;
-  const auto read = [&](Input input, Float8& values) {
-    RowVector<true> vector;
-#pragma unroll
-    for (int copy = 0; copy < kCopies; ++copy) {
-      vector.set_half(copy, stage[(Stage::slot(input) * kCopies + copy) * threads]);
-    }
-    vector.to_floats(kType, values);
-  };
 #pragma unroll 1
   for (int k = 0; k < count; ++k) {
-    const TokenState state = entries[k].state;
-    wait_for_oldest_stage(stages);
+    uint4* stage = first_stage + k % kStages * stage_size;
+    const auto read = [&](Input input, Float8& values) {
+      RowVector<true> vector;
+#pragma unroll
+      for (int copy = 0; copy < kCopies; ++copy) {
+        vector.set_half(copy, stage[(Stage::slot(input) * kCopies + copy) * kWarp]);
+      }
+      vector.to_floats(kType, values);
+    };
+    const auto write = [&](const Output& output, const Float8& values) {
+      if (output.data && in_row)
+        store_floats<true>(row_of<T>(output, entries[k].token), column, width, values);
+    };
+    sm90::cp_async_wait<kStages - 1>();
     Float8 g = {}, operand;
     if constexpr (Norm) {
       Float8 n;
-      float sum_g = 0.0f, sum_gn = 0.0f;
-      if (in_row) {
-        read(kX, n), read(kGradY, g);
-        normalize(n, state);
-        if (Weighted) load_floats<true>(weight, column, width, operand);
-        each_column([&](int i) {
-          sums[kShift][i] += g[i];
-          sums[kScale][i] += g[i] * (Weighted ? n[i] * operand[i] : n[i]);
-          g[i] *= one_plus_scale[i];
-          if (Weighted) weight_sums[i] += g[i] * n[i], g[i] *= operand[i];
-          operand[i] = g[i] * n[i];
-        });
-        sum_g = pairwise_sum(g), sum_gn = pairwise_sum(operand);
-      }
-      const float sum = block_pairwise_sums(sum_g, sum_gn, warp_sums[k % 2]);
-      const RowMeans means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
-      means.norm_backward(g, n, state.rstd);
-    }
-    if (in_row) {
-      const auto write = [&](const Output& output, const Float8& values) {
-        if (output.data)
-          store_floats<true>(row_of<T>(output, entries[k].token), column, width, values);
-      };
-      if constexpr (Residual) {
-        if (Norm) round_to(kType, g);
-        each_column([&](int i) { g[i] += state.zero; });
-        if (has_updated) {
-          read(kGradUpdated, operand);
-          each_column([&](int i) { g[i] += operand[i]; });
-          if (Norm) round_to(kType, g);
-        }
-        read(kBranch, operand);
-        each_column([&](int i) { sums[kGate][i] += g[i] * operand[i]; });
-        load_floats<true>({shared->gate, call.tables.gate.dtype}, column, width, operand);
-        each_column([&](int i) { operand[i] *= g[i]; });
-        write(call.grad_branch, operand);
-      } else if constexpr (GateCopy) {
+      const TokenState state = entries[k].state;
+      read(kX, n), read(kGradY, g);
+      normalize(n, state);
+      if (Weighted) load_floats<true>(weight, table_column, width, operand);
+      each_column([&](int i) {
+        sums[kShift][i] += g[i];
+        sums[kScale][i] += g[i] * (Weighted ? n[i] * operand[i] : n[i]);
+        g[i] *= one_plus_scale[i];
+        if (Weighted) weight_sums[i] += g[i] * n[i], g[i] *= operand[i];
+        operand[i] = g[i] * n[i];
+      });
+      const float sum_g = pairwise_sum(g), sum_gn = pairwise_sum(operand);
+      if constexpr (GateCopy) {
         read(kGradGateCopy, operand);
         each_column([&](int i) { sums[kGate][i] += operand[i]; });
       }
-      write(call.grad_x, g);
+      if (!Residual) prefetch(k + kStages, stage);
+      const float sum =
+          block_pairwise_sums(in_row ? sum_g : 0.0f, in_row ? sum_gn : 0.0f, warp_sums[k % 2]);
+      const RowMeans means(call, __shfl_sync(kAllLanes, sum, 0), __shfl_sync(kAllLanes, sum, 1));
+      means.norm_backward(g, n, entries[k].state.rstd);
     }
-    prefetch(k + stages, stage);
-    stage += stage_size;
-    if (stage == first_stage + stages * stage_size) stage = first_stage;
+    if constexpr (Residual) {
+      if (Norm) round_to(kType, g);
+      const float zero = entries[k].state.zero;
+      each_column([&](int i) { g[i] += zero; });
+      if (has_updated) {
+        read(kGradUpdated, operand);
+        each_column([&](int i) { g[i] += operand[i]; });
+        if (Norm) round_to(kType, g);
+      }
+      read(kBranch, operand);
+      each_column([&](int i) { sums[kGate][i] += g[i] * operand[i]; });
+      load_floats<true>({shared->gate, call.tables.gate.dtype}, table_column, width, operand);
+      each_column([&](int i) { operand[i] *= g[i]; });
+      write(call.grad_branch, operand);
+    }
+    write(call.grad_x, g);
+    if (Residual) prefetch(k + kStages, stage);
   }
 
 #pragma unroll
   for (int table = 0; table < kTables; ++table) {
     if (in_row && partials.of[table]) {
-      store_floats<true>(partial_row(partials, table, blockIdx.x, width), column, width,
+      store_floats<true>(partial_row(partials, table, fold_index, width), column, width,
                          table == kWeight ? weight_sums : sums[table]);
     }
   }
@@ -214,23 +228,20 @@ bool launch_tile_gradients(const Backward& call, const Tiling& tiling, const Par
   constexpr int kInputs = StageLayout<Norm, GateCopy, Residual>::kCount;
   constexpr int kReserved = 1024;  // bytes of shared memory that CUDA keeps for each block
   const int stage = kInputs * threads * kRowVector * sizeof(T);
-  const int other_bytes = sizeof(SharedStorage) +
-                          (Weighted && Residual) * threads * sizeof(SpilledValues) +
-                          tiling.tile * sizeof(TokenEntry<kInputs>);
-  int shared_memory;
+  const int bytes = sizeof(SharedStorage) + kStages * stage +
+                    (Weighted && Residual) * threads * sizeof(SpilledValues) +
+                    tiling.tile * sizeof(TokenEntry<kInputs>);
+  int shared_memory, sms;
+  check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, stream.device));
   check(cudaDeviceGetAttribute(&shared_memory, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                stream.device));
-  // Use as many stages as fit, with two blocks an SM where the registers allow it.
-  for (int blocks = 2 * threads <= kMaxThreads ? 2 : 1; blocks > 0; --blocks) {
-    const int stages =
-        std::min((shared_memory / blocks - kReserved - other_bytes) / stage, kMaxStages);
-    if (stages < 2) continue;
-    launch(tile_gradients_kernel<T, Norm, Weighted, GateCopy, Residual>,
-           {fold_count(tiling), threads, stages * stage + other_bytes}, stream, call, tiling,
-           partials, stages);
-    return true;
-  }
-  return false;
+  if (bytes + kReserved > shared_memory) return false;
+  const auto kernel = tile_gradients_kernel<T, Norm, Weighted, GateCopy, Residual>;
+  Grid grid{fold_count(tiling), threads, bytes};
+  // With few tiles, an early start could give two each to the SMs that come free first.
+  grid.starts_early = tiling.groups * tiling.tiles > sms && can_start_early(kernel, stream);
+  launch(kernel, grid, stream, call, tiling, partials);
+  return true;
 }
 
 }  // namespace

@@ -64,6 +64,17 @@ def test_several_tiles(function, rows, grad_order, kernels, device):
     assert_matches_reference(function, make(function, shape, rows, device), grad_order=grad_order)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("function", [adaln, gated_residual_modulate], ids=["adaln", "fused"])
+def test_more_tiles_than_sms_with_an_index_in_runs(function, kernels, device):
+    """The kernels then start early, and most tiles have one bank, which isn't always the first."""
+    length = 32 * torch.cuda.get_device_properties(device).multi_processor_count + 45
+    inputs = make(function, (1, length, 40), 2, device)
+    inputs["index"] = (torch.arange(length, device=device) // 100 % 2)[None]
+    assert_matches_reference(function, inputs)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("function", [modulate, gated_residual_modulate], ids=["plain", "fused"])
 @pytest.mark.parametrize(

@@ -1,0 +1,31 @@
+// Backward's kernels are short, so each is launched while the one before it ends. That needs code
+// compiled for sm_90 or later. In other code they start in order, and the calls below do nothing.
+#pragma once
+
+#include "samebits/launch.cuh"
+#include "samebits/sm90/grid_dependency.cuh"
+
+namespace samebits::adaln {
+
+template <typename Kernel>
+bool can_start_early(Kernel kernel, Stream stream) {
+  cudaFuncAttributes attributes;
+  check(cudaSetDevice(stream.device));
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90;
+}
+
+// Comes before a kernel's first access to global memory.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  sm90::grid_dependency_wait();
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  sm90::launch_dependents();
+#endif
+}
+
+}  // namespace samebits::adaln

@@ -1,0 +1,24 @@
+// L2 cache policies for cp.async. Ampere has them too.
+#pragma once
+
+#include "samebits/sm90/smem.cuh"
+
+namespace samebits::sm90 {
+
+// For data that is read once: its lines leave the L2 cache before any others.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// As cp_async<16>.
+__device__ __forceinline__ void cp_async_with_policy(void* target, const void* source,
+                                                     uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(smem_address(target)),
+      "l"(source), "l"(policy)
+      : "memory");
+}
+
+}  // namespace samebits::sm90
