@@ -1,7 +1,8 @@
-// One thread's running sums over the groups that it reads: see summary.cuh.
+// A warp's running sums over the groups that it reads: see summary.cuh.
 //
-// Each sum's bins are a ring buffer in shared memory, with bin b in slot `b % 4`. Indexing shared
-// memory takes a quarter of the instructions that selecting among registers does.
+// Each lane's bins are ring buffers in shared memory, with bin b in slot `b % 4`. Indexing shared
+// memory takes a quarter of the instructions that selecting among registers does. The lanes share
+// one maximum, so the bins seldom move, and the warp doesn't diverge when they do.
 #pragma once
 
 #include "summary.cuh"
@@ -28,8 +29,8 @@ __device__ __forceinline__ MinMax group_min_max(const Packed<T, kGroup>& raw,
       const Pair pair = reinterpret_cast<const Pair&>(raw.words[w]);
       low = __hmin2(low, pair), high = __hmax2_nan(high, pair);
     }
-    return {fminf(__low2float(low), __high2float(low)),
-            max_nan(__low2float(high), __high2float(high))};
+    return {__low2float(__hmin2(low, __lowhigh2highlow(low))),
+            __low2float(__hmax2_nan(high, __lowhigh2highlow(high)))};
   } else {
     float max_logit = z[0];
 #pragma unroll
@@ -38,69 +39,98 @@ __device__ __forceinline__ MinMax group_min_max(const Packed<T, kGroup>& raw,
   }
 }
 
-template <bool Stats>
+// `value` isn't NaN. redux.sync compares integers, so negative values' other bits are flipped.
+__device__ __forceinline__ float warp_max(float value) {
+  const auto flipped = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+  return __int_as_float(flipped(__reduce_max_sync(kAllLanes, flipped(__float_as_int(value)))));
+}
+
+// Its methods are called by whole warps. Without `Squares`, sum_squared stays 0.
+template <bool Stats, bool Squares = Stats>
 class Accumulator {
   static constexpr int kLinear = Summary<Stats>::kLinear;
-  static constexpr int kSums = Stats ? 3 : 1;  // sum_exp, sum_weighted, sum_squared
+  static constexpr int kSums = kLinear + Squares;  // sum_exp, sum_weighted, sum_squared
 
  public:
-  static constexpr int kBytesPerThread = kSums * kBins * sizeof(int64_t);
+  using Rings = int64_t[kSums][kBins][kWarp];
 
-  __device__ explicit Accumulator(int64_t* block_rings) : rings_(block_rings + threadIdx.x) {
+  __device__ explicit Accumulator(Rings& rings) : rings_(&rings[0][0][threadIdx.x % kWarp]) {
 #pragma unroll
-    for (int i = 0; i < kSums * kBins; ++i) rings_[i * blockDim.x] = 0;
+    for (int i = 0; i < kSums * kBins; ++i) rings_[i * kWarp] = 0;
   }
 
   template <typename T, bool Capped>
   __device__ __forceinline__ void add(const Packed<T, kGroup>& raw, const SoftCap<Capped>& cap,
                                       float scale) {
+    constexpr bool kPacked = kPackedMinMax<T, Capped>;
     float z[kGroup];
     raw.to_floats(z);
 #pragma unroll
     for (float& value : z) value = cap(value);
     const MinMax range = group_min_max<T, Capped>(raw, z);
-    // fminf turns a NaN into +inf, which later maxima keep.
-    max_logit_ = fmaxf(max_logit_, fminf(range.max_logit, CUDART_INF_F));
-    if (!(fabsf(range.max_logit) < CUDART_INF_F)) return;
-    const Shift shift = group_shift(range.max_logit, scale);
-    if (shift.exponent > max_exponent_) raise_top(shift.exponent);
-    if (shift.exponent < min_exponent_) return;  // below the four bins, as finfo.min masks are
-
-    // Both paths give the same bits, so the warp votes on one and doesn't diverge.
-    const bool fast =
-        shift.pivot == 0.0f && fmaf(range.min_logit, scale, shift.offset) >= kUnderflow;
-    const GroupSums sums = kPackedMinMax<T, Capped> && __all_sync(__activemask(), fast)
-                               ? group_sums<true>(z, scale, shift)
-                               : group_sums<false>(z, scale, shift);
-    slot(0, shift.exponent >> 4) += sums.sum_exp();
-    if constexpr (Stats) {
-      slot(1, shift.exponent >> 4) += sums.sum_weighted();
-      if (shift.exponent >= min_squared_exponent_) {
-        slot(2, shift.exponent >> 3) += sums.sum_squared();
-      }
+    // Nearly every step takes the shortcut: it has no new maximum, its exponents are small, and no
+    // term underflows. Both ways give the same bits, so the warp votes and doesn't diverge.
+    const float shifted = fmaf(range.max_logit, scale, kRounder);
+    Shift shift{int64_t{__float_as_int(shifted)} - kRounderBits, 0.0f, kRounder - shifted};
+    const auto underflows = [&] {
+      return kPacked && !(fmaf(range.min_logit, scale, shift.offset) >= kUnderflow);
+    };
+    bool counts = shifted >= min_shifted_, squares_count = shifted >= min_squared_shifted_;
+    bool fast = __all_sync(kAllLanes, (range.max_logit <= shortcut_limit_) & !underflows());
+    if (!fast) {
+      // fminf turns a NaN into +inf, which later maxima keep.
+      raise_max(warp_max(fminf(range.max_logit, CUDART_INF_F)), scale);
+      // A fully masked group is computed as any other, and dropped. So is one below the four bins.
+      const bool finite = fabsf(range.max_logit) < CUDART_INF_F;
+      shift = group_shift(finite ? range.max_logit : 0.0f, scale);
+      counts = finite && shift.exponent >= min_exponent(16);
+      squares_count = finite && shift.exponent >= min_exponent(8);
+      fast = __all_sync(kAllLanes, !counts | ((shift.pivot == 0.0f) & !underflows()));
     }
+    // A constant pivot of 0 saves a subtraction a logit.
+    const GroupSums sums =
+        !fast ? group_sums<false>(z, scale, shift)
+              : group_sums<kPacked>(z, scale, {shift.exponent, 0.0f, shift.offset});
+    const auto add_to = [&](int ring, int bits, bool wanted, int64_t sum) {
+      const int64_t total = slot(ring, shift.exponent >> bits) + sum;
+      if (wanted) slot(ring, shift.exponent >> bits) = total;
+    };
+    add_to(0, 4, counts, sums.sum_exp());
+    if constexpr (Stats) add_to(1, 4, counts, sums.sum_weighted());
+    if constexpr (Squares) add_to(2, 3, squares_count, sums.sum_squared());
   }
 
+  // Every lane gets it.
   __device__ __forceinline__ Summary<Stats> summary() {
     Summary<Stats> result{max_logit_, {max_exponent_ >> 4, {}}, {max_exponent_ >> 3, {}}};
 #pragma unroll
     for (int depth = 0; depth < kBins; ++depth) {
 #pragma unroll
-      for (int i = 0; i < kLinear; ++i)
-        result.linear.sums[depth][i] = slot(i, result.linear.top - depth);
-      if constexpr (Stats) result.squares.sums[depth][0] = slot(2, result.squares.top - depth);
+      for (int i = 0; i < kLinear; ++i) {
+        result.linear.sums[depth][i] = Bins<1>::warp_sum(slot(i, result.linear.top - depth));
+      }
+      if constexpr (Squares) {
+        result.squares.sums[depth][0] = Bins<1>::warp_sum(slot(2, result.squares.top - depth));
+      }
     }
     return result;
   }
 
  private:
   __device__ __forceinline__ int64_t& slot(int ring, int64_t bin) {
-    return rings_[(ring * kBins + (static_cast<int>(bin) & (kBins - 1))) * blockDim.x];
+    return rings_[(ring * kBins + (static_cast<int>(bin) & (kBins - 1))) * kWarp];
   }
 
-  // Makes room for a higher exponent, by clearing the slots that its new bins take over.
-  __device__ __forceinline__ void raise_top(int64_t exponent) {
-    if (max_exponent_ != kNoExponent) {
+  // The lowest that counts, in bins of `span` exponents.
+  __device__ __forceinline__ int64_t min_exponent(int span) const {
+    return (max_exponent_ | (span - 1)) + 1 - span * kBins;
+  }
+
+  // Makes room for a higher maximum, by clearing the slots that its new bins take over.
+  __device__ __forceinline__ void raise_max(float max_logit, float scale) {
+    if (!(max_logit > max_logit_)) return;
+    const int64_t exponent = group_shift(max_logit, scale).exponent;
+    if (max_exponent_ != kNoExponent && exponent >> 3 != max_exponent_ >> 3) {
 #pragma unroll
       for (int ring = 0; ring < kSums; ++ring) {
         const int bits = ring == 2 ? 3 : 4;
@@ -109,15 +139,18 @@ class Accumulator {
         for (int depth = 0; depth < gap; ++depth) slot(ring, (exponent >> bits) - depth) = 0;
       }
     }
-    max_exponent_ = exponent | (Stats ? 7 : 15);
-    min_exponent_ = (exponent | 15) + 1 - 16 * kBins;
-    min_squared_exponent_ = (exponent | 7) + 1 - 8 * kBins;
+    max_logit_ = max_logit, max_exponent_ = exponent;
+    // With a small maximum, every exponent that counts is below 2^22. A NaN bars the shortcut.
+    shortcut_limit_ = abs(exponent) < 1 << 21 ? max_logit : CUDART_NAN_F;
+    min_shifted_ = __int_as_float(kRounderBits + static_cast<unsigned>(min_exponent(16)));
+    min_squared_shifted_ = __int_as_float(kRounderBits + static_cast<unsigned>(min_exponent(8)));
   }
 
   int64_t* rings_;
   float max_logit_ = -INFINITY;
-  // The range of exponents that the current bins cover.
-  int64_t max_exponent_ = kNoExponent, min_exponent_ = 0, min_squared_exponent_ = 0;
+  int64_t max_exponent_ = kNoExponent;
+  // The shortcut's bounds: the largest logit, and the lowest exponents that count, plus kRounder.
+  float shortcut_limit_ = NAN, min_shifted_ = 0.0f, min_squared_shifted_ = 0.0f;
 };
 
 }  // namespace samebits::logprob

@@ -29,6 +29,7 @@ struct RowState {
   float max_logit, log_sum, inverse_temperature, entropy, sum_p_squared;
 };
 
+// `logsumexp` and `sum_p_squared` come together, and only with `entropy`.
 struct Scores {
   float *logprob, *entropy, *logsumexp, *sum_p_squared;
   RowState* state;

@@ -15,12 +15,17 @@ struct RowStatus {
   __device__ float scale() const { return float(kLog2e) / (invalid ? 1.0f : temperature); }
 };
 
+// What the temperature alone says of a row.
+__device__ __forceinline__ RowStatus temperature_status(const RowOptions& options, int64_t row) {
+  const float temperature = options.temperatures ? options.temperatures[row] : options.temperature;
+  return {true, !(temperature >= kMinTemperature && temperature <= kMaxTemperature), temperature};
+}
+
 // Called by whole warps. A shard doesn't know the vocabulary's size, and passes none.
 __device__ __forceinline__ RowStatus row_status(const Targets& targets, const RowOptions& options,
                                                 int64_t row, int vocab_size = -1) {
-  const float temperature = options.temperatures ? options.temperatures[row] : options.temperature;
-  bool scored = targets.per_row == 0;
-  bool invalid = !(temperature >= kMinTemperature && temperature <= kMaxTemperature);
+  const RowStatus status = temperature_status(options, row);
+  bool scored = targets.per_row == 0, invalid = status.invalid;
 #pragma unroll 1
   for (int64_t k = threadIdx.x % kWarp; k < targets.per_row; k += kWarp) {
     const int64_t id = target_id(targets, row, k);
@@ -29,7 +34,7 @@ __device__ __forceinline__ RowStatus row_status(const Targets& targets, const Ro
   }
   const bool unmasked = options.mask == nullptr || options.mask[row];
   return {__any_sync(kAllLanes, scored) && unmasked, __any_sync(kAllLanes, invalid) != 0,
-          temperature};
+          status.temperature};
 }
 
 // Called by a warp that has the whole row's summary. `target_logit(k, id)` is a target's capped
@@ -48,10 +53,12 @@ __device__ __forceinline__ void write_scores(const Summary<Stats>& summary, cons
       const bool all_masked =
           status.active && !status.invalid && summary.max_logit == -CUDART_INF_F;
       out.entropy[row] = state.entropy;
-      out.sum_p_squared[row] = state.sum_p_squared;
-      out.logsumexp[row] = all_masked
-                               ? -CUDART_INF_F
-                               : fmaf(state.max_logit, state.inverse_temperature, state.log_sum);
+      if (out.sum_p_squared != nullptr) {
+        out.sum_p_squared[row] = state.sum_p_squared;
+        out.logsumexp[row] = all_masked
+                                 ? -CUDART_INF_F
+                                 : fmaf(state.max_logit, state.inverse_temperature, state.log_sum);
+      }
     }
   }
 #pragma unroll 1

@@ -1,9 +1,11 @@
 // Vocabulary shards. Each shard reduces a row to a message (see message.cuh). After an all-gather,
 // merging the messages gives the unsharded bits.
 #include "accumulator.cuh"
+#include "group_loader.cuh"
 #include "message.cuh"
 #include "rows.cuh"
 #include "samebits/launch.cuh"
+#include "samebits/sm90/warpgroup.cuh"
 
 namespace samebits::logprob {
 namespace {
@@ -16,7 +18,8 @@ constexpr int kSumThreads = 128;
 template <typename T, bool Stats, bool Capped>
 __global__ void __launch_bounds__(kSumThreads)
     sum_shard_kernel(Logits logits, Targets targets, RowOptions options, Shard shard) {
-  const int64_t part = (int64_t{blockIdx.x} * kSumThreads + threadIdx.x) / kWarp;
+  const int warp = sm90::warp_uniform(threadIdx.x / kWarp);
+  const int64_t part = int64_t{blockIdx.x} * (kSumThreads / kWarp) + warp;
   const int64_t row = part / shard.splits;
   if (row >= logits.rows.count) return;
   const RowStatus status = row_status(targets, options, row);
@@ -28,17 +31,12 @@ __global__ void __launch_bounds__(kSumThreads)
   const SoftCap<Capped> cap(logits.cap);
   const float scale = status.scale();
 
-  __shared__ int64_t rings[kSumThreads * Accumulator<Stats>::kBytesPerThread / 8];
-  Accumulator<Stats> accumulator(rings);
-  const int stride = shard.splits * kWarp * kGroup;
-  for (int column = head + (split * kWarp + lane) * kGroup; column < body_end; column += stride) {
-    Packed<T, kGroup> raw;
-    raw.load_window(start, column, width, masked_logit<T>());
-    if (column + stride < body_end) prefetch_to_l2(start + column + stride);
-    accumulator.add(raw, cap, scale);
-  }
-  Summary<Stats> summary = accumulator.summary();
-  summary.merge_warp(scale);
+  __shared__ typename GroupLoader<T>::Buffer buffers[kSumThreads / kWarp];
+  __shared__ typename Accumulator<Stats>::Rings rings[kSumThreads / kWarp];
+  GroupLoader<T> loader(buffers[warp], start + head, body_end - head, split, shard.splits);
+  Accumulator<Stats> accumulator(rings[warp]);
+  while (loader.has_step()) accumulator.add(loader.next(), cap, scale);
+  const Summary<Stats> summary = accumulator.summary();
   if (lane == 0) store_part(shard.parts + part * kPartWords, summary);
   if (split != 0) return;
 

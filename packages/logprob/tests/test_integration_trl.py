@@ -155,5 +155,9 @@ def test_the_functions_of_logits():
             assert again.replaced == handle.replaced
         torch.testing.assert_close(everything(), expected)
     assert list(handle.calls.values()) == [0, 2, 1, 2]
-    assert {record.op for record in records} == {"selected_logprob", "token_stats"}
+    assert {record.op for record in records} == {
+        "selected_logprob",
+        "logprob_and_entropy",
+        "token_stats",
+    }
     assert_same_bits(everything(), expected)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from samebits.core import fast_path, use_backend
 from samebits.core.suite import Case
 from samebits.core.testing import assert_same_bits, integers, normal
-from samebits.logprob import log_softmax, selected_logprob, token_stats
+from samebits.logprob import log_softmax, logprob_and_entropy, selected_logprob, token_stats
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 QWEN = 151936
@@ -49,7 +49,7 @@ def calls(draw):
     inputs["softcap"] = draw(st.sampled_from([None, None, 20.0]))
     inputs["vocab_size"] = draw(st.just(width) | st.integers(1, width))
     inputs["mask"] = draw(st.sampled_from([None, integers(rows, seed, high=4) > 0]))
-    run = draw(st.sampled_from([selected_logprob, token_stats, log_softmax]))
+    run = draw(st.sampled_from([selected_logprob, token_stats, logprob_and_entropy, log_softmax]))
     if run is not log_softmax:
         shape = rows + draw(st.sampled_from([(), (), (3,), (35,)]))
         inputs["targets"] = integers(shape, seed, high=inputs["vocab_size"] + 1) - 1
@@ -99,14 +99,49 @@ def test_any_split_of_a_row(width, blocks, warps, spread, seed, kernels, device)
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("width", [3, 1023, 1024, 1027, 1031, 2056, 3079])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_alignment_at_the_ends_of_a_warp_s_step(dtype, width, kernels, device):
+    def view(logits):  # an odd stride gives each row another alignment
+        return logits.new_full((8, (width + 8) | 1), math.nan)[:, :width].copy_(logits)
+
+    logits = normal((8, width), width, std=3.0).to(dtype)
+    inputs = {"logits": logits, "targets": integers((8,), 1, high=width)}
+    with split(kernels, blocks=1, warps=2):
+        assert_matches_the_cpu_reference(token_stats, inputs, device, view)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("run", [selected_logprob, token_stats, logprob_and_entropy])
+def test_maxima_that_move_between_a_warp_s_steps(run, dtype, blocks, kernels, device):
+    """Ramps cross every bin's edge, and in float32 the size from which exponents count as large."""
+    width, ln2 = 20_000, math.log(2)
+    ramps = [(0, 150), (150, 0), (-400, -300), (0, 0), (0, 0), (0, 0)]
+    ramps += [(middle - 60, middle + 60) for middle in (2**21, -(2**21), 2**22, -(2**22))]
+    logits = torch.stack([torch.linspace(*ends, width) * ln2 for ends in ramps])
+    logits = (logits + normal(logits.shape, 0)).to(dtype)
+    logits[3, :15_000], logits[4, 15_000] = -math.inf, math.nan
+    targets = torch.full((len(ramps),), width - 1)
+    targets[5] = -100
+    with split(kernels, blocks, warps=2):
+        inputs = {"logits": logits, "targets": targets}
+        assert_matches_the_cpu_reference(run, inputs, device)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "width"), [(1, QWEN), (8, QWEN), (70, QWEN), (600, QWEN), (600, 50257), (70_000, 40)]
 )
-@pytest.mark.parametrize("run", [selected_logprob, token_stats])
-def test_real_sizes_match_the_reference(run, rows, width, kernels, device):
+@pytest.mark.parametrize("run", [selected_logprob, token_stats, logprob_and_entropy])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_real_sizes_match_the_reference(dtype, run, rows, width, kernels, device):
     torch.manual_seed(rows)
     inputs = {
-        "logits": torch.randn(rows, width, device=device).mul(3).bfloat16().requires_grad_(),
+        "logits": torch.randn(rows, width, device=device).mul(3).to(dtype).requires_grad_(),
         "targets": torch.randint(width, (rows,), device=device),
     }
     case = Case("real", run, dict, differentiable=("logits",))

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from samebits.core.suite import Benchmark, Inputs, Peer, Traffic
-from samebits.logprob import log_softmax, partial_stats, selected_logprob, token_stats
+from samebits.logprob import (
+    log_softmax,
+    logprob_and_entropy,
+    partial_stats,
+    selected_logprob,
+    token_stats,
+)
 
 QWEN_VOCABULARY = 151936
 
@@ -24,7 +30,7 @@ def _eager(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
-def _with_entropy(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _all_statistics(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     stats = token_stats(logits, targets, backend=backend)
     return stats.logprob, stats.entropy
 
@@ -97,8 +103,9 @@ def _benchmark(
             "Liger": Peer(_liger, overwrites_inputs=True),
             "quack": Peer(_quack),
         }
-    elif kind == "with entropy":
-        run, eager = _with_entropy, _eager_with_entropy
+    elif kind in ("with entropy", "all statistics"):
+        run = logprob_and_entropy if kind == "with entropy" else _all_statistics
+        eager = _eager_with_entropy
         peers = {"TRL": Peer(partial(_trl, slice(2)))}
     else:
         run, eager, peers = _whole_rows, _eager_whole_rows, {}
@@ -119,6 +126,7 @@ def _benchmark(
 BENCHMARKS = [
     _benchmark("selected", 4096),
     _benchmark("with entropy", 4096),
+    _benchmark("all statistics", 4096),
     _benchmark("selected", 8),
     _benchmark("selected", 8192, 50257),  # GPT-2: no row is aligned
     _benchmark("selected", 2048, dtype=torch.float32),

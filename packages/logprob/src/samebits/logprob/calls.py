@@ -88,15 +88,24 @@ def result_shapes(call: Score) -> list[torch.Size]:
 
 
 def allocate_scores(call: Score, *given: Tensor) -> Scores:
+    return _allocate(call, result_shapes(call), given)
+
+
+def allocate_logprob_and_entropy(call: Score, *given: Tensor) -> Scores:
+    """A backend needn't sum the squares, since their output is None and they get no gradient."""
+    return _allocate(call, result_shapes(call)[:2], given)
+
+
+def _allocate(call: Score, shapes: list[torch.Size], given: tuple[Tensor, ...]) -> Scores:
     logprob, *stats = (
         given[at].view(shape) if given else call.logits.new_empty(shape, dtype=torch.float32)
-        for at, shape in enumerate(result_shapes(call))
+        for at, shape in enumerate(shapes)
     )
     state = None
     if call.keep_state:
         # `Size.numel()` and `len()` would make a compiler specialise on the number of rows.
         state = logprob.new_empty((math.prod(call.logits.shape[:-1]), STATE_WIDTH))
-    entropy, logsumexp, sum_p_squared = stats or (None, None, None)
+    entropy, logsumexp, sum_p_squared = [*stats, None, None, None][:3]
     return Scores(logprob, entropy, logsumexp, sum_p_squared, state)
 
 

@@ -96,7 +96,20 @@ def checked_out(out: Any, call: Score) -> tuple[Tensor, ...]:
         if not isinstance(out, TokenStats):
             raise TypeError(f"out must be a TokenStats, got {type(out).__name__}")
         given = {f"out.{field.name}": getattr(out, field.name) for field in fields(out)}
-    for (name, tensor), shape in zip(given.items(), result_shapes(call), strict=True):
+    return _checked_results(given, call)
+
+
+def checked_out_pair(out: Any, call: Score) -> tuple[Tensor, ...]:
+    """The tensors of an `out=` that takes the log-probs and the entropy."""
+    if out is None:
+        return ()
+    if not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError(f"out must be a tuple of two tensors, got {type(out).__name__}")
+    return _checked_results({f"out[{at}]": tensor for at, tensor in enumerate(out)}, call)
+
+
+def _checked_results(given: dict[str, Tensor], call: Score) -> tuple[Tensor, ...]:
+    for (name, tensor), shape in zip(given.items(), result_shapes(call), strict=False):
         check_out(tensor, shape, torch.float32, call.logits.device, name)
     return tuple(given.values())
 

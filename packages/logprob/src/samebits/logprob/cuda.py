@@ -23,24 +23,30 @@ from samebits.logprob.message import PART_WORDS
 
 _C = importlib.import_module("samebits.logprob._C")
 
+MAX_WARPS = 12  # in a block
+
 
 @lru_cache(maxsize=1024)
-def launch_shape(rows: int, vocab_size: int, device_index: int, stats: bool) -> tuple[int, int]:
+def launch_shape(rows: int, vocab_size: int, device_index: int, itemsize: int) -> tuple[int, int]:
     """(threads a block, blocks a row). No bit depends on them."""
-    warps = -(-vocab_size // (32 * GROUP))
-    if rows >= 4 * multiprocessors(device_index):
-        # Every warp pays for a merge, which costs more with the statistics.
-        return 32 * min(4 if stats else 6, -(-warps // 4)), 1
-    most = _C.max_blocks_per_row(device_index)
-    blocks = min(most, -(-warps // 4), -(-2 * multiprocessors(device_index) // rows))
-    return 32 * min(12, -(-warps // blocks)), blocks
+    steps, sms = -(-vocab_size // (32 * GROUP)), multiprocessors(device_index)
+    if rows >= 4 * sms:
+        # Every warp pays for a merge. float32 is bound by memory, and needs more loads in flight.
+        return 32 * min(8 if itemsize == 4 else 4, -(-steps // 4)), 1
+    # One block an SM at most. Clusters of other sizes than 2^n leave more of the SMs unused.
+    spread = 1 << (max(sms // rows, 1).bit_length() - 1)
+    blocks = min(_C.max_blocks_per_row(device_index), -(-steps // 4), spread)
+    warps = -(-steps // blocks)
+    if warps > MAX_WARPS:  # two steps a warp, and fewer for the one that reads the targets
+        warps = min(MAX_WARPS, -(-warps // 2) + 1)
+    return 32 * warps, blocks
 
 
 def score(call: Score, out: Scores) -> None:
     if call.logits.numel() == 0:
         return
     rows, device = call.logits.shape[:-1].numel(), call.logits.get_device()
-    threads, blocks_per_row = launch_shape(rows, call.vocab_size, device, call.with_stats)
+    threads, blocks_per_row = launch_shape(rows, call.vocab_size, device, call.logits.itemsize)
     launch(
         _C.score,
         call.logits,

@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from samebits.core.fast_path import fast_path
-from samebits.core.op import Op
+from samebits.core.op import Given, Op
 from samebits.logprob import inplace, steps
 from samebits.logprob.calls import Score, Scores
-from samebits.logprob.checks import check_logits, checked_call, checked_out, checked_targets
+from samebits.logprob.checks import (
+    check_logits,
+    checked_call,
+    checked_out,
+    checked_out_pair,
+    checked_targets,
+)
 from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
@@ -64,7 +70,7 @@ def selected_logprob(
         validate=validate,
         inplace_backward=inplace_backward,
     )
-    return _run(steps.selected_logprob, call, group, backend, out).logprob
+    return _run(steps.selected_logprob, call, group, backend, checked_out(out, call)).logprob
 
 
 @fast_path
@@ -103,7 +109,41 @@ def token_stats(
         inplace_backward=inplace_backward,
         with_stats=True,
     )
-    return stats_of(_run(steps.token_stats, call, group, backend, out))
+    return stats_of(_run(steps.token_stats, call, group, backend, checked_out(out, call)))
+
+
+@fast_path
+def logprob_and_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    mask: Tensor | None = None,
+    vocab_size: int | None = None,
+    validate: bool = False,
+    inplace_backward: bool = False,
+    backend: str | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`token_stats`' first two results, bit for bit. CUDA is faster without the sum of p^2."""
+    check_logits(logits)
+    call = checked_call(
+        logits,
+        checked_targets(targets, logits),
+        temperature=temperature,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        mask=mask,
+        vocab_size=vocab_size,
+        validate=validate,
+        inplace_backward=inplace_backward,
+        with_stats=True,
+    )
+    scores = _run(steps.logprob_and_entropy, call, None, backend, checked_out_pair(out, call))
+    assert scores.entropy is not None
+    return scores.logprob, scores.entropy
 
 
 @fast_path
@@ -135,7 +175,7 @@ def log_softmax(
         raise TypeError(
             "logits must be a plain tensor, got a DTensor: log_softmax needs whole rows"
         )
-    return _run(steps.log_softmax, call, None, backend, out).logprob
+    return _run(steps.log_softmax, call, None, backend, checked_out(out, call)).logprob
 
 
 def _run(
@@ -143,9 +183,8 @@ def _run(
     call: Score,
     group: "ProcessGroup | None",
     backend: str | None,
-    out: Tensor | TokenStats | None,
+    given: Given,
 ) -> Scores:
-    given = checked_out(out, call)
     inplace.accept_as_they_are(call.logits)
     # Imported late, since DTensor takes long and some builds of torch lack torch.distributed.
     if hasattr(call.logits, "device_mesh"):

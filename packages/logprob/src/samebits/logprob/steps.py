@@ -11,6 +11,7 @@ from samebits.logprob.calls import (
     ScoreGrad,
     Scores,
     allocate_logits_grad,
+    allocate_logprob_and_entropy,
     allocate_message,
     allocate_scores,
     shard_span,
@@ -61,6 +62,12 @@ _GRADIENT = Gradient(
 )
 selected_logprob = Op(LOGPROB, "selected_logprob", _SCORE, _GRADIENT)
 token_stats = Op(LOGPROB, "token_stats", _SCORE, _GRADIENT)
+logprob_and_entropy = Op(
+    LOGPROB,
+    "logprob_and_entropy",
+    Step("score", allocate_logprob_and_entropy, check_values),
+    _GRADIENT,
+)
 log_softmax = Op(LOGPROB, "log_softmax", _SCORE, _GRADIENT)
 
 # A shard's two steps. The second reads only messages, but carries the shard's gradient.

@@ -9,9 +9,9 @@ from samebits.core.patching import Patch, PatchError, Site, function_site, insta
 from samebits.logprob import (
     linear_logprob,
     linear_token_stats,
+    logprob_and_entropy,
     project,
     selected_logprob,
-    token_stats,
 )
 from samebits.logprob.integrations._model_head import Head, UnfusableError, fused_head
 from samebits.logprob.integrations._shared import (
@@ -147,5 +147,5 @@ def _logprob_and_entropy(
     row_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     mask = None if row_mask is None else row_mask != 0
-    stats = token_stats(logits, index, temperature=temperature, mask=mask)
-    return stats.logprob, stats.entropy if entropy_requires_grad else stats.entropy.detach()
+    logprob, entropy = logprob_and_entropy(logits, index, temperature=temperature, mask=mask)
+    return logprob, entropy if entropy_requires_grad else entropy.detach()

@@ -121,9 +121,10 @@ def write_state(
         for field in tl.static_range(STATE_WIDTH):
             tl.store(state + row * STATE_WIDTH + field, tl.where(finite, fields[field], fill))
     if STATS:
+        tl.store(entropy + row, tl.where(finite, row_entropy, fill))
+    if sum_p_squared is not None:
         no_sum = tl.where(active & ~invalid & (max_logit == -INF), -INF, fill)
         row_logsumexp = tl.fma(max_logit, inverse_temperature, log_sum)
         tl.store(logsumexp + row, tl.where(finite, row_logsumexp, no_sum))
-        tl.store(entropy + row, tl.where(finite, row_entropy, fill))
         tl.store(sum_p_squared + row, tl.where(finite, row_squares, fill))
     return finite, max_logit, log_sum, inverse_temperature
