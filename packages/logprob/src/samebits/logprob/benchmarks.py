@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from samebits.core.suite import Benchmark, Inputs, Peer, Traffic
-from samebits.logprob import log_softmax, partial_stats, selected_logprob, token_stats
+from samebits.logprob import (
+    log_softmax,
+    logprob_and_entropy,
+    partial_stats,
+    selected_logprob,
+    token_stats,
+)
 
 QWEN_VOCABULARY = 151936
 
@@ -24,7 +30,7 @@ def _eager(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
-def _with_entropy(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _all_statistics(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     stats = token_stats(logits, targets, backend=backend)
     return stats.logprob, stats.entropy
 
@@ -59,16 +65,27 @@ def _trl(outputs: int | slice) -> Callable[..., Any]:
     return lambda logits, targets: selective_log_softmax_and_entropy(logits, targets)[outputs]
 
 
+def _negated(loss: Tensor) -> Tensor:
+    """A view, so that a peer's forward isn't charged for another kernel."""
+    return torch._neg_view(loss)
+
+
 def _fla() -> Callable[..., Any]:
     from fla.modules.fused_cross_entropy import cross_entropy_loss
 
-    return lambda logits, targets: -cross_entropy_loss(logits, targets)[0]
+    return lambda logits, targets: _negated(cross_entropy_loss(logits, targets)[0])
 
 
 def _liger() -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
-    return lambda logits, targets: -liger_cross_entropy(logits, targets, reduction="none")
+    return lambda logits, targets: _negated(liger_cross_entropy(logits, targets, reduction="none"))
+
+
+def _quack() -> Callable[..., Any]:
+    from quack.cross_entropy import cross_entropy
+
+    return lambda logits, targets: _negated(cross_entropy(logits, targets, reduction="none"))
 
 
 def _benchmark(
@@ -84,9 +101,11 @@ def _benchmark(
             "TRL": Peer(partial(_trl, 0)),
             "FLA": Peer(_fla),
             "Liger": Peer(_liger, overwrites_inputs=True),
+            "quack": Peer(_quack),
         }
-    elif kind == "with entropy":
-        run, eager = _with_entropy, _eager_with_entropy
+    elif kind in ("with entropy", "all statistics"):
+        run = logprob_and_entropy if kind == "with entropy" else _all_statistics
+        eager = _eager_with_entropy
         peers = {"TRL": Peer(partial(_trl, slice(2)))}
     else:
         run, eager, peers = _whole_rows, _eager_whole_rows, {}
@@ -107,6 +126,7 @@ def _benchmark(
 BENCHMARKS = [
     _benchmark("selected", 4096),
     _benchmark("with entropy", 4096),
+    _benchmark("all statistics", 4096),
     _benchmark("selected", 8),
     _benchmark("selected", 8192, 50257),  # GPT-2: no row is aligned
     _benchmark("selected", 2048, dtype=torch.float32),
