@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.core import trace, use_backend
 from samebits.core.testing import assert_same_bits
@@ -158,7 +159,9 @@ def test_real_widths_past_2048_tokens(family, named):
     control = copy.deepcopy(model)  # the last change adds adapters, without which Flux may agree
     assert not all(torch.equal(*change(control, given)) for change in CHANGES)
     del control
-    expected = output_and_input_gradients(model, given)
+    # In torch 2.11, cuDNN's backward reuses a plan for gradients of other strides, as in Flux.
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        expected = output_and_input_gradients(model, given)
     with patch(model, on_uncovered="raise"), use_backend(named), trace() as records:
         assert_agree(output_and_input_gradients(model, given), expected, 0.05)
         for change in CHANGES:
