@@ -14,8 +14,6 @@ from samebits.linattn.cuda.fields import (
     array_fields,
     as_states,
     call_fields,
-    new_per_chunk,
-    scan_fields,
     token_fields,
 )
 from samebits.linattn.cuda.scans import saved_or_recomputed, scan_backward
@@ -86,7 +84,7 @@ def _resident_fused_ctas(device: int, group: int) -> int:
 def _fused_backward(call: AttendGrad, inputs: Fields, out: InputGrads) -> None:
     grad_final = as_states(call.grad_final_state)
     grads = {
-        "states": _chunk_states(call, inputs),
+        "states": saved_or_recomputed(call, inputs, needs_v_new=False)["states"],
         "grad_output": token_fields(call.grad_output),
         "grad_final_state": grad_final,
         "grad_final_stride": 0 if grad_final is None else grad_final.stride(0),
@@ -96,18 +94,8 @@ def _fused_backward(call: AttendGrad, inputs: Fields, out: InputGrads) -> None:
     launch(_C.fused_backward, call.q, call=inputs, grads=grads)
 
 
-def _chunk_states(call: AttendGrad, inputs: Fields) -> Tensor:
-    """As `saved_or_recomputed`, but without v_new."""
-    if call.saved_states is not None:
-        return saved_or_recomputed(call, inputs)["states"]
-    states = new_per_chunk(call, call.k.shape[3])
-    scan = scan_fields(as_states(call.initial_state), None, inputs["v"], None)
-    launch(_C.attend, call.q, call=inputs, scan=scan | {"saved": {"states": states, "v_new": None}})
-    return states
-
-
 def _scan_then_dqkg(call: AttendGrad, inputs: Fields, out: InputGrads) -> None:
-    saved = saved_or_recomputed(call, inputs)
+    saved = saved_or_recomputed(call, inputs, needs_v_new=True)
     grad_states = scan_backward(call, inputs, out.v, out.initial_state)
     ctas, group_sums = multiprocessors(call.q.get_device()), None
     if call.k.shape[2] != call.v.shape[2]:

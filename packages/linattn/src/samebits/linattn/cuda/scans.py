@@ -34,12 +34,15 @@ def attend(call: Attend, out: Attended) -> None:
     launch(_C.attend, call.q, call=inputs, scan=scan)
 
 
-def saved_or_recomputed(call: AttendGrad, inputs: Fields) -> Fields:
+def saved_or_recomputed(call: AttendGrad, inputs: Fields, *, needs_v_new: bool) -> Fields:
     """The state before each chunk, and its v_new: from the forward pass, or from another scan."""
     if call.saved_states is not None:
         launch(_C.plan, call.q, call=inputs, checkpoints=None)
         return {"states": aligned(call.saved_states), "v_new": aligned(call.saved_updates)}
-    saved = {"states": new_per_chunk(call, call.k.shape[3]), "v_new": new_per_chunk(call, CHUNK)}
+    saved = {
+        "states": new_per_chunk(call, call.k.shape[3]),
+        "v_new": new_per_chunk(call, CHUNK) if needs_v_new else None,
+    }
     scan = scan_fields(as_states(call.initial_state), None, inputs["v"], None)
     scan |= {"saved": saved, "prepared": prepared_fields(call, inputs)}
     launch(_C.attend, call.q, call=inputs, scan=scan)
