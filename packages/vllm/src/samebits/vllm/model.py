@@ -127,7 +127,7 @@ class ExactHybridModel(ExactModel):
 
 
 def _keep_dummy_norm_neutral(module: Any) -> None:
-    """As vLLM's own are under `load_format="dummy"`, so that both models route tokens alike."""
+    """As vLLM's own are under `load_format="dummy"`, since random ones change the routing."""
     options = getattr(patched_methods(module).get("forward"), "options", {})
     if "weight_offset" in options and getattr(module, "weight", None) is not None:
         module.weight.dummy_weight_value = 1 - options["weight_offset"]
