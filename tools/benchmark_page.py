@@ -1,12 +1,17 @@
-"""Rewrites the tables of docs/benchmarks.md, and its chart, from `samebits bench --output`."""
+"""Rewrites the tables of docs/benchmarks.md, and its chart.
+
+It reads the `--output` of `samebits bench` and of the timing tools, all from one card.
+"""
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
+from benchmark_chart import Ratios, draw_chart
+from tables import Row, markdown
 
 from samebits.core.bench.run import LIMIT
 
@@ -16,12 +21,7 @@ DIRECTIONS = ("forward", "with backward")
 NAMES = {LIMIT: "Limit", "cuda": "CUDA", "triton": "Triton"}
 CAUSES = {"not installed": "wasn't installed", "differs from eager": "differed from eager PyTorch"}
 HOST_BOUND_BELOW = 12  # microseconds of limit
-# Only the smallest is filled, so that equal times hide nothing.
-STYLES: dict[str, dict[str, Any]] = {
-    "CUDA": {"marker": "o", "s": 16, "color": "#1f5fa8"},
-    "Triton": {"marker": "s", "s": 50, "facecolors": "none", "edgecolors": "#d08a10"},
-    "best peer": {"marker": "x", "s": 40, "color": "#c0392b", "linewidths": 0.9},
-}
+MIB = 2**20
 
 Benchmark = dict[str, Any]
 
@@ -58,7 +58,14 @@ def times(key: str) -> Callable[[dict[str, Any]], str]:
 
 
 def peak(timings: dict[str, Any]) -> str:
-    return " / ".join(f"{timing['peak_bytes'] / 2**20:,.0f}" for timing in timings.values())
+    return " / ".join(f"{timing['peak_bytes'] / MIB:,.0f}" for timing in timings.values())
+
+
+def memory_differs(benchmark: Benchmark) -> bool:
+    """Whether any two contenders' peaks are over 16 MiB apart."""
+    contenders = [timings for name, timings in timed(benchmark).items() if name != LIMIT]
+    peaks = ([t[way]["peak_bytes"] for t in contenders if way in t] for way in DIRECTIONS)
+    return any(max(each) - min(each) > 16 * MIB for each in peaks if each)
 
 
 def problems(benchmarks: list[Benchmark]) -> Iterator[str]:
@@ -76,58 +83,54 @@ def problems(benchmarks: list[Benchmark]) -> Iterator[str]:
 def sections(benchmarks: list[Benchmark]) -> Iterator[str]:
     for operator in dict.fromkeys(benchmark["operator"] for benchmark in benchmarks):
         own = [benchmark for benchmark in benchmarks if benchmark["operator"] == operator]
-        yield from (f"## {operator}", "")
+        yield from (f"### {operator}", "")
         yield from table("GPU µs", own, times("gpu_us"), limit=True)
         yield from table("Wall µs", [b for b in own if is_host_bound(b)], times("wall_us"), False)
-        yield from table("Peak MiB", [b for b in own if not is_host_bound(b)], peak, limit=False)
+        yield from table("Peak MiB", [b for b in own if memory_differs(b)], peak, limit=False)
         yield from problems(own)
 
 
-def draw_chart(benchmarks: list[Benchmark], title: str, path: Path) -> None:
-    shown = [benchmark for benchmark in benchmarks if not is_host_bound(benchmark)]
-    plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "samebits"})
-    size = (9, 1.2 + 0.2 * len(shown))
-    figure, axes = plt.subplots(1, 2, sharex=True, sharey=True, figsize=size, layout="constrained")
-    for axis, direction in zip(axes, DIRECTIONS, strict=True):
-        points: dict[str, list[tuple[float, int]]] = {label: [] for label in STYLES}
-        for row, benchmark in enumerate(shown):
-            found = {n: t[direction] for n, t in timed(benchmark).items() if direction in t}
-            ratios = {NAMES.get(n, n): 1 / t["share_of_limit"] for n, t in found.items()}
-            if peers := [ratio for name, ratio in ratios.items() if name not in NAMES.values()]:
-                ratios["best peer"] = min(peers)
-            for label in STYLES.keys() & ratios.keys():
-                points[label].append((ratios[label], row))
-        for label, style in STYLES.items():
-            across, down = ([point[at] for point in points[label]] for at in (0, 1))
-            axis.scatter(across, down, label=label, **style)
-        axis.axvline(1, color="black", linewidth=0.8)
-        axis.set(title=direction, xscale="log", xlabel="GPU time over the memory limit")
-        axis.set_xticks((1, 2, 5, 10, 20, 50), ("1", "2", "5", "10", "20", "50"))
-        axis.grid(color="#e6e6e6")
-        axis.set_axisbelow(True)
-    axes[0].set_yticks(range(len(shown)), [f"{b['operator']}: {b['case']}" for b in shown])
-    axes[0].set_ylim(len(shown) - 0.5, -0.5)
-    axes[1].legend(loc="upper right")
-    figure.suptitle(title)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+def ratios_to_best_peer(benchmarks: list[Benchmark]) -> Ratios:
+    ratios: Ratios = {}
+    for benchmark in (benchmark for benchmark in benchmarks if not is_host_bound(benchmark)):
+        for way in DIRECTIONS:
+            times = {name: t[way]["gpu_us"] for name, t in timed(benchmark).items() if way in t}
+            peers = [time for name, time in times.items() if name not in NAMES]
+            if peers and "cuda" in times:
+                own = ratios.setdefault(benchmark["operator"], {})
+                own.setdefault(way, []).append(times["cuda"] / min(peers))
+    return ratios
+
+
+def with_table(page: str, name: str, rows: list[Row]) -> str:
+    """Replaces the table under the comment that names it."""
+    mark = f"<!-- table: {name} -->\n"
+    before, found, after = page.partition(mark)
+    if not found:
+        raise SystemExit(f"the page has no line {mark}")
+    return "\n".join([before + mark, *markdown(rows), re.sub(r"\A\n(\|.*\n)+", "", after)])
 
 
 def main(reports: list[Path], docs: Path = DOCS) -> None:
     documents = [json.loads(path.read_text()) for path in reports]
     environment = documents[0]["environment"]
-    if any(not each["passed"] or each["environment"] != environment for each in documents):
+    runs = [each for each in documents if "benchmarks" in each]
+    if not all(run["passed"] for run in runs) or any(
+        each["environment"] != environment for each in documents
+    ):
         raise SystemExit("reports must have passed, on one device with the same versions")
-    latest = {(b["operator"], b["case"]): b for each in documents for b in each["benchmarks"]}
+    latest = {(b["operator"], b["case"]): b for run in runs for b in run["benchmarks"]}
     benchmarks = list(latest.values())
-    if timed(benchmarks[0])[LIMIT]["forward"]["gpu_us"] is None:
-        raise SystemExit(f"reports must come from a GPU, got {environment['device']}")
+    if not benchmarks or timed(benchmarks[0])[LIMIT]["forward"]["gpu_us"] is None:
+        raise SystemExit("reports must include one of `samebits bench`, from a GPU")
+    tables = {each["table"]: each["rows"] for each in documents if "table" in each}
     title = "{device}, torch {torch}, Triton {triton}".format(**environment)
-    draw_chart(benchmarks, title, docs / "benchmarks.svg")
     page = docs / "benchmarks.md"
     prose = page.read_text("utf-8").partition(MARK)[0]
-    chart = "![GPU time over the memory limit, for each large case](benchmarks.svg)"
-    lines = [prose + MARK, "", f"Measured on: {title}.", "", chart, "", *sections(benchmarks)]
-    page.write_text("\n".join(lines), "utf-8")
+    for name, rows in tables.items():
+        prose = with_table(prose, name, rows)
+    draw_chart(tables, ratios_to_best_peer(benchmarks), title, docs / "benchmarks.svg")
+    page.write_text("\n".join([prose + MARK, "", *sections(benchmarks)]), "utf-8")
 
 
 if __name__ == "__main__":

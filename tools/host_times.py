@@ -4,12 +4,14 @@ Wall times follow the host, so each is also given as a multiple of that one. It 
 `samebits check --qualify` for the columns under `strict`.
 """
 
+import argparse
 import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
 import torch
+from tables import Table, add_output_option
 
 from samebits.adaln import adaln
 from samebits.core import strict
@@ -44,6 +46,9 @@ def calls(device: torch.device) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_output_option(parser)
+    table = Table("small calls", parser.parse_args().output)
     device = torch.device("cuda", 0)
     clock, timed = Clock(device), calls(device)
     samples: dict[tuple[str, bool], list[float]] = {}
@@ -54,12 +59,11 @@ def main() -> None:
                     call()  # a strict block reads the record at its first call
                     samples.setdefault((name, is_strict), []).append(clock.wall_time(call, REPEATS))
     times = {key: statistics.median(values) for key, values in samples.items()}
-    print("| Call | Wall µs | Of eager | Under `strict` | Of eager |\n|---|--:|--:|--:|--:|")
     for name in timed:
-        cells = (
-            f"{times[name, x]:.1f} | {times[name, x] / times[EAGER, x]:.2f}" for x in (False, True)
-        )
-        print(f"| {name} | {' | '.join(cells)} |")
+        row = {"Call": name, "Wall µs": times[name, False]}
+        row["Of eager"] = times[name, False] / times[EAGER, False]
+        row["Of eager, under `strict`"] = times[name, True] / times[EAGER, True]
+        table.add(row)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import diffusers
 import torch
+from tables import Row, Table, add_output_option
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -89,7 +90,7 @@ def build(block: Block, sizes: dict[str, int]) -> Any:
     return model
 
 
-def measure(run: Any, clock: Clock) -> str:
+def measure(run: Any, clock: Clock) -> Row:
     """Memory is the peak of forward with backward, beyond weights and inputs."""
     inputs = [x for x in tree_leaves(run.args) if isinstance(x, Tensor) and x.requires_grad]
     leaves = [*inputs, *run.func.parameters()]
@@ -98,45 +99,45 @@ def measure(run: Any, clock: Clock) -> str:
         outputs = tree_leaves(run())
         torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
 
-    cells = []
-    for call in (torch.no_grad()(lambda: run()), run, both):
+    row: Row = {}
+    rollout = torch.no_grad()(lambda: run())
+    calls = {"Rollout, ms": rollout, "Training's forward, ms": run, "With backward, ms": both}
+    for column, call in calls.items():
         call()  # compiles and plans
         microseconds = clock.wall_time(call, 1)
         if clock.on_gpu:
             repeats = math.ceil(SAMPLE_MICROSECONDS / microseconds)
             microseconds = statistics.median(clock.wall_time(call, repeats) for _ in range(SAMPLES))
-        cells.append(f"{microseconds / 1e3:.2f}")
-    memory = f"{clock.peak_bytes(both) / 2**20:.0f}" if clock.on_gpu else ""
+        row[column] = microseconds / 1e3
+    row["MiB"] = round(clock.peak_bytes(both) / 2**20) if clock.on_gpu else ""
     with trace() as records:
         both()
-    return " | ".join([*cells, memory, ", ".join(sorted({x.backend for x in records}))])
+    return row | {"Backends": ", ".join(sorted({x.backend for x in records}))}
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("blocks", nargs="*", metavar="block", help=f"default: {', '.join(BLOCKS)}")
     parser.add_argument("--tiny", action="store_true", help="small blocks, on the CPU")
+    add_output_option(parser)
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.blocks if name not in BLOCKS]:
         parser.error(f"unknown block {unknown[0]}; there are {', '.join(BLOCKS)}")
     if not options.tiny and not torch.cuda.is_available():
         parser.error("torch sees no GPU; pass --tiny to try this on the CPU")
     device = torch.device("cpu" if options.tiny else "cuda")
-    clock = Clock(device)
-    print(
-        "| Block | Tokens | | Rollout, ms | Training's forward | With backward | MiB | Backends |"
-    )
-    print("|---|--:|---|--:|--:|--:|--:|---|")
+    clock, table = Clock(device), Table("diffusion", options.output, device)
     for name in options.blocks or BLOCKS:
         block = BLOCKS[name]._replace(tokens=8, text=4) if options.tiny else BLOCKS[name]
         sizes = {"num_attention_heads": 1} | TINY.get(name, {}) if options.tiny else {}
         with device:  # only to make tensors, since a default device slows every call
             model = build(block, sizes)
             run = block.bind(model, block.tokens, block.text)
-        print(f"| {name} | {block.tokens} + {block.text} | unpatched | {measure(run, clock)} |")
+        names = {"Model": name, "Tokens": f"{block.tokens} + {block.text}"}
+        table.add(names | {"Run": "unpatched"} | measure(run, clock))
         # A patched model's forward runs its blocks under autocast.
         with patch(model, on_uncovered="raise"), torch.autocast(device.type, torch.bfloat16):
-            print(f"| | | patched | {measure(run, clock)} |", flush=True)
+            table.add(names | {"Run": "samebits"} | measure(run, clock))
 
 
 if __name__ == "__main__":

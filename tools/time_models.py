@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from tables import Row, Table, add_output_option
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -61,7 +62,7 @@ def train(model: Any, ids: torch.Tensor) -> None:
     hidden.backward(hidden.detach())
 
 
-def measure(model: Any) -> str:
+def measure(model: Any) -> Row:
     ids, prompts = (torch.randint(1000, shape, device="cuda") for shape in (TRAINED, PROMPTS))
     model.train().zero_grad()
     torch.cuda.reset_peak_memory_stats()
@@ -73,7 +74,12 @@ def measure(model: Any) -> str:
     generate = partial(model.generate, prompts, attention_mask=mask, pad_token_id=0)
     one, many = (milliseconds(partial(generate, max_new_tokens=1 + n)) for n in (0, NEW_TOKENS))
     drift = find_drift(model, prompts[:4, :32], decoded_tokens=8).drift.differing
-    return f"{training:.1f} | {memory:.1f} | {(many - one) / NEW_TOKENS:.1f} | {drift:.0%}"
+    return {
+        "Training, ms": training,
+        "Training, GiB": memory,
+        "A generated token, ms": (many - one) / NEW_TOKENS,
+        "Log-probs that differ": f"{drift:.0%}",
+    }
 
 
 def free_delta_rule() -> AbstractContextManager[object]:
@@ -84,9 +90,9 @@ def free_delta_rule() -> AbstractContextManager[object]:
 
     def rule(q: Any, k: Any, v: Any, initial_state: Any = None, **_: Any) -> tuple[Any, Any]:
         shape = len(v), v.shape[2], k.shape[3], v.shape[3]
-        return v, v.new_empty(
-            shape, dtype=torch.float32
-        ) if initial_state is None else initial_state
+        if initial_state is None:
+            initial_state = v.new_empty(shape, dtype=torch.float32)
+        return v, initial_state
 
     rules = {"torch_chunk_gated_delta_rule": rule, "torch_recurrent_gated_delta_rule": rule}
     return mock.patch.dict(vars(modeling_qwen3_5), rules)
@@ -96,17 +102,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help="default: all")
     parser.add_argument("--layers", type=int, default=8)
+    add_output_option(parser)
     arguments = parser.parse_args()
-    print("| Model | | With backward, ms | Memory, GiB | A token, ms | Log-probs that differ |")
-    print("|---|---|--:|--:|--:|--:|")
+    table = Table("models", arguments.output)
     for name in arguments.models:
         model = build(name, arguments.layers)
         is_hybrid = "linear_attention" in getattr(model.config, "layer_types", ())
         with free_delta_rule() if is_hybrid else nullcontext():
-            label = "unpatched, less its delta rule" if is_hybrid else "unpatched"
-            print(f"| {name} | {label} | {measure(model)} |", flush=True)
+            row = measure(model)
+        if is_hybrid:  # what is left of it says nothing about drift
+            row["Log-probs that differ"] = ""
+        label = "unpatched, less its delta rule" if is_hybrid else "unpatched"
+        table.add({"Model": name, "Run": label} | row)
         with patch(model, on_uncovered="raise"):
-            print(f"| | patched | {measure(model)} |", flush=True)
+            table.add({"Model": name, "Run": "samebits"} | measure(model))
 
 
 if __name__ == "__main__":

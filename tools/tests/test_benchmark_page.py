@@ -1,7 +1,11 @@
 import json
 
 import pytest
-from benchmark_page import MARK, main
+import tables
+from benchmark_chart import PANELS, shares
+from benchmark_page import MARK, main, ratios_to_best_peer
+
+ENVIRONMENT = {"device": "card", "torch": "2", "triton": "3"}
 
 
 def report(path, passed=True, ours=60, name="report.json"):
@@ -21,8 +25,7 @@ def report(path, passed=True, ours=60, name="report.json"):
     small = [entry("memory limit", 4), entry("cuda", 5)]
     cases = [("large", large), ("small", small)]
     benchmarks = [{"operator": "op", "case": name, "entries": each} for name, each in cases]
-    environment = {"device": "card", "torch": "2", "triton": "3"}
-    document = {"environment": environment, "passed": passed, "benchmarks": benchmarks}
+    document = {"environment": ENVIRONMENT, "passed": passed, "benchmarks": benchmarks}
     (path / name).write_text(json.dumps(document))
     return [path / name]
 
@@ -38,7 +41,7 @@ def test_the_tables_replace_the_old_ones_below_the_prose(tmp_path):
     assert "old figures" not in lines
     assert "| large | 50.0 / 100 | 60.0 / 1,200 | 70.0 |" in lines
     assert lines[lines.index("| Wall µs | CUDA |") + 2] == "| small | 6.0 |"
-    assert "op: large" in (tmp_path / "benchmarks.svg").read_text("utf-8")
+    assert ">op<" in (tmp_path / "benchmarks.svg").read_text("utf-8")
     assert "Not timed: peer's backward raised an error; no wasn't installed." in lines
 
 
@@ -48,3 +51,33 @@ def test_a_case_measured_again_stands_once_with_its_later_figure(tmp_path):
     main(report(tmp_path) + report(tmp_path, ours=55, name="again.json"), tmp_path)
     rows = [line for line in page.read_text("utf-8").splitlines() if "1,200" in line]
     assert rows == ["| large | 50.0 / 100 | 55.0 / 1,200 | 70.0 |"]
+
+
+def test_a_tools_table_replaces_the_one_under_its_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tables, "environment", lambda _: ENVIRONMENT)
+    table = tables.Table("models", tmp_path / "models.json")
+    for run, time in (("unpatched", 1234.5), ("samebits", 617.0)):
+        table.add({"Model": "M", "Run": run, "Training, ms": time, "A generated token, ms": 8.0})
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[1:3] == ["|---|---|--:|--:|", "| M | unpatched | 1,234 | 8.00 |"]
+
+    page = tmp_path / "benchmarks.md"
+    around = "<!-- table: models -->\n\n{}\nprose\n\n| kept |\n" + MARK
+    page.write_text(around.format("| old |\n|---|\n"))
+    main([table.output, *report(tmp_path)], tmp_path)
+    assert page.read_text("utf-8").startswith(around.format(printed))
+    assert ">0.50<" in (tmp_path / "benchmarks.svg").read_text("utf-8")
+
+    table.output.write_text(table.output.read_text().replace("card", "another card"))
+    with pytest.raises(SystemExit, match="one device"):
+        main([table.output, *report(tmp_path)], tmp_path)
+
+
+def test_the_chart_divides_by_the_framework_and_by_the_fastest_peer(tmp_path):
+    (column,) = columns = PANELS["vllm"][1]
+    runs = {"normal": [1.0, 2.0, 4.0], "invariant": "failed", "samebits": [2.0, 2.0, 2.0]}
+    rows = [{"Model": "M", "Run": run, column: times} for run, times in runs.items()]
+    assert [share for _, share in shares(rows, columns, "samebits")] == [2, 1, 0.5]
+    assert not list(shares(rows, columns, "invariant"))
+    benchmarks = json.loads(report(tmp_path, ours=35)[0].read_text())["benchmarks"]
+    assert ratios_to_best_peer(benchmarks) == {"op": {"forward": [0.5]}}
