@@ -32,7 +32,7 @@ def _eager_decode(x: Tensor, weight: Tensor, state: Tensor, slots: Tensor) -> Te
 
 
 def _fla() -> Callable[..., Any]:
-    from fla.modules.convolution import causal_conv1d as fla_conv
+    from fla.modules.causal_conv1d import causal_conv1d as fla_conv
 
     return lambda x, weight: fla_conv(x, weight, activation="silu")[0]
 
