@@ -62,8 +62,8 @@ def test_an_impossible_token_on_either_side():
     [
         ({"rollout": [0.0, 0.0]}, TypeError, "rollout must be a tensor"),
         ({"training": torch.zeros(2).long()}, TypeError, "training must have dtype"),
-        ({"training": torch.zeros(1)}, ValueError, "training must have rollout's shape"),
-        ({"mask": torch.ones(1)}, ValueError, "mask must have rollout's shape"),
+        ({"training": torch.zeros(1)}, ValueError, "training must have the shape of rollout"),
+        ({"mask": torch.ones(1)}, ValueError, "mask must have the shape of rollout"),
         ({"mask": torch.zeros(2)}, ValueError, "mask leaves no token"),
         ({"clip": -0.1}, ValueError, "clip must be between"),
         ({"clip": (0.1, 0.2, 0.3)}, ValueError, "clip must be a number or a pair"),

@@ -37,7 +37,7 @@ VALID = {
         (adaln, {"rounding": "twice"}, ValueError, "rounding must be 'once' or 'eager'"),
         (adaln, {"grad_order": "any"}, ValueError, "grad_order must be 'tiled' or 'sequential'"),
         (modulate, {"norm": None}, ValueError, "norm must be 'layer' or 'rms'"),
-        (modulate, {"weight": TABLE}, ValueError, r"weight must be \[H\]"),
+        (modulate, {"weight": TABLE}, ValueError, r"weight must have shape \[4\]"),
         (modulate, {"scale": None}, TypeError, "scale must be a tensor"),
         (modulate, {"scale": torch.ones(3, 4)}, ValueError, r"scale must be \[B, H\]"),
         (modulate, {"scale": X[:1]}, ValueError, r"scale must be \[B, H\]"),
@@ -58,7 +58,7 @@ VALID = {
         (adaln, {"modulation": WAN[:, :2, :3], "index": None}, ValueError, "modulation's scale"),
         (modulate, {"scale": TABLE[:0], "index": INDEX}, ValueError, "R from 1 to"),
         (modulate, {"shift": TABLE[:1], "index": INDEX}, ValueError, "shift must have the same"),
-        (gated_residual, {"branch": X[:1]}, ValueError, "branch must have the residual's shape"),
+        (gated_residual, {"branch": X[:1]}, ValueError, "branch must have the shape of residual"),
         (gated_residual, {"index": INDEX + 5}, ValueError, r"index must be in \[0, 2\), got 5"),
         (
             gated_residual_modulate,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits.attention import attention, oracle
+from samebits.attention import attention, indices, oracle
 from samebits.attention.samples import sample, sdpa
 from samebits.core.settings import requested_backend
 from samebits.core.testing import normal
@@ -43,6 +43,12 @@ def _backend_of(item):
 def pytest_generate_tests(metafunc):
     if "each_size" in metafunc.fixturenames:
         metafunc.parametrize("each_size", [64, 128, 256] if metafunc.config.option.gpu else [64])
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Lets a CPU reach the backends with offsets that only a GPU would bring them."""
+    monkeypatch.setattr(indices, "broken_rule", lambda offsets, tokens: None)
 
 
 class Runner:

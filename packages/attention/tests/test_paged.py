@@ -142,7 +142,7 @@ def test_a_bad_length_spoils_only_its_sequence(length, backend, run):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("paged", [True, False])
-def test_bad_offsets_write_nothing_outside_the_result(paged, backend, run):
+def test_bad_offsets_write_nothing_outside_the_result(paged, backend, run, unchecked):
     inputs, _ = step(run, [(20, 20), (1, 1), (40, 40), (9, 9)])
     if not paged:
         inputs = run.sample((70,), cu_seqlens=inputs["cu_seqlens"])
@@ -156,7 +156,7 @@ def test_bad_offsets_write_nothing_outside_the_result(paged, backend, run):
         function(**inputs, out=memory[1])
         if not paged:
             run.both(inputs)
-        with pytest.raises(ValueError, match="cu_seqlens must ascend"):
+        with pytest.raises(ValueError, match="cu_seqlens must never decrease"):
             function(**inputs, validate=True)
     assert memory[::2].isnan().all()
 
@@ -203,7 +203,7 @@ def test_every_position_of_5000_decodes_as_trained_on_a_cpu(run):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("offset", [-7, 2**31 - 1])
-def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run):
+def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run, unchecked):
     """On a CPU with gradients, and on CUDA without. test_triton.py has Triton's."""
     paged, _ = step(run, [(150, 150), (20, 90), (1, 30), (150, 170), (1, 600)])
     packed = run.sample((322,), cu_seqlens=paged["cu_seqlens"])

@@ -128,7 +128,7 @@ def test_a_named_backend_refuses_what_it_cannot_run(size, dtype, reason, run):
 
 
 @pytest.mark.parametrize("offset", [-7, 2**31 - 1])
-def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run):
+def test_an_offset_outside_the_tensor_spoils_only_its_two_sequences(offset, run, unchecked):
     cu_seqlens = torch.tensor([0, 5, 9, 11, 20], dtype=torch.int32, device=run.device)
     packed = run.sample((20,), heads=(1, 1), cu_seqlens=cu_seqlens)
 

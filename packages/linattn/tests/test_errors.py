@@ -26,7 +26,6 @@ def half(*shape):
 @pytest.mark.parametrize(
     ("changed", "error", "text"),
     [
-        ({"q": [1.0]}, TypeError, "q must be a tensor"),
         ({"q": half(2, 3, 2, 32).int()}, TypeError, "q must have dtype"),
         ({"q": half(6, 2, 32)}, ValueError, r"q must be \[B, T, H, K\]"),
         ({"q": half(2, 3, 2, 0)}, ValueError, "K at least 1"),

@@ -40,7 +40,7 @@ def test_out_is_a_pair(backend, device):
         out = tuple(torch.full_like(each, torch.nan) for each in expected)
         assert logprob_and_entropy(**inputs, out=out)[1] is out[1]
         assert_same_bits(out, expected)
-    with pytest.raises(TypeError, match="out must be a tuple of two tensors"):
+    with pytest.raises(TypeError, match="out must be a tuple of 2, got Tensor"):
         logprob_and_entropy(**inputs, out=out[0])
     with pytest.raises(ValueError, match=r"out\[1\] must have the result's shape"):
         logprob_and_entropy(**inputs, out=(out[0], out[1][:1]))

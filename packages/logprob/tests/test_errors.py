@@ -15,9 +15,7 @@ TARGETS = torch.zeros(2, 2, dtype=torch.int64)
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        ({"logits": [1.0]}, TypeError, "logits must be a tensor, got list"),
         ({"logits": LOGITS.double()}, TypeError, "logits .*torch.float16, got torch.float64"),
-        ({"logits": LOGITS.to_sparse()}, TypeError, "logits must be a dense tensor"),
         ({"logits": torch.tensor(1.0)}, ValueError, r"logits must be \[..., V\].*got \[\]"),
         ({"logits": LOGITS[..., :0]}, ValueError, r"logits .* got \[2, 2, 0\]"),
         ({"logits": LOGITS[..., :1].expand(2, 2, 2**23 + 1)}, ValueError, "V from 1 to 8388608"),

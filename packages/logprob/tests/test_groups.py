@@ -182,7 +182,7 @@ def check_dtensors():
         selected_logprob(narrow, targets, group=dist.group.WORLD)
     with pytest.raises(ValueError, match="targets must be on logits' device mesh"):
         selected_logprob(narrow, distribute_tensor(targets, grid, [Replicate()] * 2))
-    with pytest.raises(TypeError, match="log_softmax needs whole rows"):
+    with pytest.raises(TypeError, match="if every rank holds whole rows"):
         log_softmax(narrow)
     with pytest.raises(TypeError, match="weight must be a plain tensor, got a DTensor"):
         linear_logprob(logits, narrow, targets)

@@ -9,7 +9,7 @@ import torch
 
 from samebits.core.availability import why_unavailable
 from samebits.logprob import linear_logprob, linear_token_stats, project
-from samebits.logprob.linear.calls import LINEAR
+from samebits.logprob.linear.contract import LINEAR
 
 HIDDEN, WEIGHT = torch.zeros(2, 3, 8), torch.zeros(5, 8)
 TARGETS = torch.zeros(2, 3, dtype=torch.int64)
@@ -19,11 +19,11 @@ OF_THE_PRODUCT = [
     ({"hidden": None}, TypeError, "hidden must be a tensor, got NoneType"),
     ({"hidden": torch.tensor(1.0)}, ValueError, r"hidden must be \[..., D\].* got \[\]"),
     ({"hidden": HIDDEN[..., :0]}, ValueError, r"hidden .* D above 0, got \[2, 3, 0\]"),
-    ({"weight": WEIGHT.half()}, TypeError, "weight must have hidden's dtype, torch.float32, got"),
+    ({"weight": WEIGHT.half()}, TypeError, "weight must have the dtype of hidden, torch.float32"),
     ({"weight": WEIGHT.T}, ValueError, r"weight must be \[V, 8\].* got \[8, 5\]"),
     ({"weight": WEIGHT[0]}, ValueError, r"weight must be \[V, 8\].* got \[8\]"),
     ({"weight": WEIGHT[:1].expand(2**23 + 1, 8)}, ValueError, "to 8388608"),
-    ({"bias": torch.zeros(4)}, ValueError, r"bias must be \[5\], got \[4\]"),
+    ({"bias": torch.zeros(4)}, ValueError, r"bias must have shape \[5\], got \[4\]"),
     ({"bias": torch.zeros(5).long()}, TypeError, "bias must have dtype"),
     ({"logit_scale": 0.0}, ValueError, "logit_scale must be between"),
 ]

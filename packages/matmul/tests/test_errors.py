@@ -10,24 +10,17 @@ from samebits.matmul import grouped_linear, linear
 X, WEIGHT, OFFSETS = torch.ones(4, 8), torch.ones(2, 3, 8), torch.tensor([0, 1, 4])
 
 
-class Distributed(torch.Tensor):
-    device_mesh = None
-
-
 @pytest.mark.parametrize(
     ("change", "kind", "text"),
     [
-        ({"x": [1.0]}, TypeError, "x must be a tensor, got list"),
         ({"x": X.long()}, TypeError, "x must have dtype"),
         ({"x": X[0, 0]}, ValueError, "x must be [..., K], got a scalar"),
-        ({"x": X.to_sparse()}, TypeError, "x must be a dense tensor"),
-        ({"weight": WEIGHT[0].half()}, TypeError, "weight must have x's dtype, torch.float32"),
+        ({"weight": WEIGHT[0].half()}, TypeError, "weight must have the dtype of x, torch.float32"),
         ({"weight": WEIGHT[0].T}, ValueError, "weight must be [N, 8], got [8, 3]"),
         ({"weight": WEIGHT}, ValueError, "weight must be [N, 8], got [2, 3, 8]"),
-        ({"weight": WEIGHT[0].as_subclass(Distributed)}, TypeError, "weight must be a plain"),
-        ({"bias": torch.ones(1)}, ValueError, "bias must be [3], got [1]"),
-        ({"bias": torch.ones(3).half()}, TypeError, "bias must have x's dtype"),
-        ({"out_dtype": torch.float16}, TypeError, "out_dtype must be None, torch.float32 or"),
+        ({"bias": torch.ones(1)}, ValueError, "bias must have shape [3], got [1]"),
+        ({"bias": torch.ones(3).half()}, TypeError, "bias must have the dtype of x"),
+        ({"out_dtype": torch.float16}, TypeError, "out_dtype must be None or torch.float32"),
         ({"backend": "cublas"}, ValueError, "backend must be"),
     ],
 )
@@ -42,13 +35,12 @@ def test_linear(change, kind, text):
         ({"x": X[None]}, ValueError, "x must be [M, K], got [1, 4, 8]"),
         ({"weight": WEIGHT.mT}, ValueError, "pass weight.mT if it is stored as [E, K, N]"),
         ({"weight": WEIGHT[:0]}, ValueError, "with E above 0"),
-        ({"bias": torch.ones(3)}, ValueError, "bias must be [2, 3], got [3]"),
-        ({"offsets": [0, 1, 4]}, TypeError, "offsets must be a tensor, got list"),
+        ({"bias": torch.ones(3)}, ValueError, "bias must have shape [2, 3], got [3]"),
         ({"offsets": OFFSETS.float()}, TypeError, "offsets must have dtype torch.int32 or"),
         ({"offsets": OFFSETS[1:]}, ValueError, "offsets must be [3]: where each group starts"),
-        ({"offsets": torch.tensor([0, 3, 1])}, ValueError, "got 1 at index 2 after 3"),
-        ({"offsets": torch.tensor([-1, 1, 4])}, ValueError, "got -1 at index 0"),
-        ({"offsets": torch.tensor([0, 1, 5])}, ValueError, "at most x's 4 rows, got 5"),
+        ({"offsets": torch.tensor([0, 3, 1])}, ValueError, "got 3 and then 1 at index 2"),
+        ({"offsets": torch.tensor([-1, 1, 4])}, ValueError, "start at 0 or later, got -1"),
+        ({"offsets": torch.tensor([0, 1, 5])}, ValueError, "the token count, 4, got 5"),
     ],
 )
 def test_grouped_linear(change, kind, text):

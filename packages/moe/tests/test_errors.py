@@ -48,7 +48,7 @@ GOOD = {
         (dispatch, {"num_experts": 0}, ValueError, "num_experts must be between 1 and 1024"),
         (combine, {"rows": ROWS[:5]}, ValueError, r"rows must be \[6, H\]"),
         (combine, {"weights": None}, TypeError, "weights must be a tensor, got NoneType"),
-        (combine, {"weights": WEIGHTS.T}, ValueError, r"weights must have shape \[3, 2\]"),
+        (combine, {"weights": WEIGHTS.T}, ValueError, r"weights must have the shape of order"),
         (combine, {"order": IDS}, TypeError, "order must have dtype torch.int32"),
         (combine, {"order": ORDER + 1}, ValueError, "order must name each row once"),
         (combine, {"order": ORDER // 2}, ValueError, "order must name each row once"),

@@ -273,7 +273,7 @@ VALID = {
         (step, {"index": torch.tensor(0.5)}, TypeError, "index must have dtype"),
         (step, {"index": torch.tensor([True, False])}, TypeError, "index must have dtype"),
         (step, {"index": torch.tensor([0, 0, 0])}, ValueError, r"one a sample, \[2\]; got \[3\]"),
-        (step, {"velocity": X[:1]}, ValueError, "velocity must have the sample's shape"),
+        (step, {"velocity": X[:1]}, ValueError, "velocity must have the shape of sample"),
         (step, {"velocity": X.long()}, TypeError, "velocity must have dtype"),
         (step, {"form": "scale_noise"}, ValueError, "form must be 'blend', 'velocity' or"),
         (step, {"form": "stochastic"}, ValueError, "needs noise"),

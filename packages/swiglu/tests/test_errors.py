@@ -14,14 +14,12 @@ X = torch.ones(2, 4, dtype=torch.bfloat16)
 @pytest.mark.parametrize(
     ("run", "inputs", "error", "message"),
     [
-        (silu, [[1.0]], TypeError, "x must be a tensor, got list"),
         (silu, [X.long()], TypeError, "x must have dtype .* got torch.int64"),
-        (silu, [X.to_sparse()], TypeError, "x must be a dense tensor"),
         (swiglu, [X.double(), X], TypeError, "gate must have dtype .* got torch.float64"),
         (swiglu, [X, None], TypeError, "up must be a tensor, got NoneType"),
-        (swiglu, [X, X.half()], TypeError, "up must have gate's dtype, torch.bfloat16, got .*16"),
-        (swiglu, [X, X[:1]], ValueError, r"up must have gate's shape, \[2, 4\], got \[1, 4\]"),
-        (swiglu, [X, X.view(4, 2)], ValueError, "up must have gate's shape"),
+        (swiglu, [X, X.half()], TypeError, "up must have the dtype of gate, .*bfloat16, got .*16"),
+        (swiglu, [X, X[:1]], ValueError, r"up must have the shape of gate, \[2, 4\], got \[1"),
+        (swiglu, [X, X.view(4, 2)], ValueError, "up must have the shape of gate"),
         (swiglu, [X, X.to("meta")], ValueError, "up must be on cpu .* got meta"),
         (packed_swiglu, [X[:, :3]], ValueError, r"gate_up .* even last size, got \[2, 3\]"),
         (packed_swiglu, [X[0, 0]], ValueError, r"gate_up must be \[\.\.\., 2D\]"),

@@ -8,8 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.core.errors import ArgumentTypeError, DTensorError
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INDICES = (torch.int32, torch.int64)
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_ON_A_SHARD = "to work on this rank's shard alone"
 
 
 def check_tensor(
@@ -24,6 +30,82 @@ def check_tensor(
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device} with the other inputs, got {value.device}")
+
+
+def check_plain_tensor(
+    name: str,
+    value: Any,
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+    when_local: str = _ON_A_SHARD,
+) -> None:
+    """`check_tensor`, and `refuse_dtensor`. A good tensor costs no further call."""
+    if (
+        type(value) not in _PLAIN
+        or value.dtype not in dtypes
+        or value.layout is not torch.strided
+        or value.is_nested
+        or (device is not None and value.device != device)
+    ):
+        check_tensor(name, value, dtypes, device)
+        refuse_dtensor(name, value, when_local)
+
+
+def refuse_dtensor(name: str, value: Tensor, when_local: str = _ON_A_SHARD) -> None:
+    """`when_local` ends the error's advice: it says when the caller may pass the local shard."""
+    # Told by an attribute, since importing DTensor takes long and some builds of torch lack it.
+    if hasattr(value, "device_mesh"):
+        raise DTensorError(
+            f"{name} must be a plain tensor, got a DTensor: pass its full_tensor(), "
+            f"or its to_local() {when_local}"
+        )
+
+
+def check_shape(name: str, value: Tensor, shape: tuple[int, ...], note: str = "") -> None:
+    """`note` follows the expected shape in the error."""
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}{note}, got {list(value.shape)}")
+
+
+def check_same_shape(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.shape != other.shape:
+        raise ValueError(
+            f"{name} must have the shape of {other_name}, {list(other.shape)}, "
+            f"got {list(value.shape)}"
+        )
+
+
+def check_same_dtype(
+    name: str, value: Tensor, other_name: str, other: Tensor, or_float32: bool = False
+) -> None:
+    if value.dtype is not other.dtype and not (or_float32 and value.dtype is torch.float32):
+        wider = " or torch.float32," if or_float32 and other.dtype is not torch.float32 else ""
+        raise TypeError(
+            f"{name} must have the dtype of {other_name}, {other.dtype},{wider} got {value.dtype}"
+        )
+
+
+def check_dtype(name: str, value: Any, dtypes: tuple[torch.dtype | None, ...]) -> None:
+    """For an option that names a dtype."""
+    if value not in dtypes:
+        raise ArgumentTypeError(f"{name} must be {_either(dtypes)}, got {value!r}")
+
+
+def checked_out_dtype(out_dtype: Any, dtype: torch.dtype) -> torch.dtype:
+    """A result has its input's `dtype`, or is left unrounded in float32."""
+    if out_dtype is None:
+        return dtype
+    check_dtype("out_dtype", out_dtype, (None, torch.float32, dtype))
+    return out_dtype
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Returns `value` as a bool. Text is refused, since "False" from a config would be true."""
+    if type(value) is bool:
+        return value
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -69,5 +151,5 @@ def check_device(name: str, value: Any) -> torch.device:
 
 
 def _either(choices: Collection[Any]) -> str:
-    *others, last = (repr(choice) for choice in choices)
+    *others, last = dict.fromkeys(repr(choice) for choice in choices)
     return f"{', '.join(others)} or {last}" if others else last

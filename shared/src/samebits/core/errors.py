@@ -11,3 +11,11 @@ class QualificationError(BackendError):
 
 class FallbackWarning(UserWarning):
     """A call on an accelerator ran on the slow reference."""
+
+
+class ArgumentTypeError(TypeError, ValueError):
+    """A wrong type of option. Some operators have raised ValueError for it, so it is one too."""
+
+
+class DTensorError(TypeError, NotImplementedError):
+    """A DTensor where none is supported. It is also what torch raises for such an operator."""

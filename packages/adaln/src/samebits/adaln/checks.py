@@ -7,25 +7,31 @@ from torch import Tensor
 
 from samebits.adaln.calls import Modulate
 from samebits.adaln.layout import layout_of, tables_of
-from samebits.core.arguments import FLOATS, INTEGERS, check_choice, check_number, check_tensor
+from samebits.adaln.tables import Options
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_choice,
+    check_flag,
+    check_number,
+    check_plain_tensor,
+    check_same_shape,
+    check_shape,
+)
 
 _FLOAT32 = torch.finfo(torch.float32)
 _INDEX_TYPES = (*INTEGERS, torch.bool)
 
 
 def check_tokens(name: str, x: Any) -> None:
-    check_tensor(name, x, FLOATS)
+    check_plain_tensor(name, x, FLOATS)
     if x.ndim != 3 or x.shape[2] == 0:
         raise ValueError(f"{name} must be [B, S, H] with H at least 1, got {list(x.shape)}")
 
 
 def check_branch(branch: Any, residual: Tensor) -> None:
-    check_tensor("branch", branch, FLOATS, residual.device)
-    if branch.shape != residual.shape:
-        raise ValueError(
-            f"branch must have the residual's shape {list(residual.shape)}, "
-            f"got {list(branch.shape)}"
-        )
+    check_plain_tensor("branch", branch, FLOATS, residual.device)
+    check_same_shape("branch", branch, "residual", residual)
 
 
 def check_modulation(modulation: Tensor, x: Tensor, index: Tensor | None) -> None:
@@ -42,9 +48,8 @@ def check_modulation(modulation: Tensor, x: Tensor, index: Tensor | None) -> Non
 def check_norm(norm: Any, weight: Any, x: Tensor) -> None:
     check_choice("norm", norm, ("layer", "rms"))
     if weight is not None:
-        check_tensor("weight", weight, FLOATS, x.device)
-        if weight.shape != x.shape[2:]:
-            raise ValueError(f"weight must be [H] = [{x.shape[2]}], got {list(weight.shape)}")
+        check_plain_tensor("weight", weight, FLOATS, x.device)
+        check_shape("weight", weight, x.shape[2:])
 
 
 def check_orders(rounding: Any, grad_order: Any) -> None:
@@ -52,7 +57,16 @@ def check_orders(rounding: Any, grad_order: Any) -> None:
     check_choice("grad_order", grad_order, ("tiled", "sequential"))
 
 
-def checked_eps(eps: Any) -> float:
+def checked_options(
+    norm: str | None, eps: Any, rounding: Any, grad_order: Any, validate: Any
+) -> Options:
+    """Without a norm, eps isn't used."""
+    check_orders(rounding, grad_order)
+    eps = 0.0 if norm is None else _checked_eps(eps)
+    return norm, eps, rounding, grad_order, check_flag("validate", validate)
+
+
+def _checked_eps(eps: Any) -> float:
     eps = check_number("eps", eps, 0.0, _FLOAT32.max)
     if eps < _FLOAT32.tiny:
         raise ValueError(
@@ -64,7 +78,7 @@ def checked_eps(eps: Any) -> float:
 def checked_index(index: Any, x: Tensor) -> Tensor | None:
     if index is None:
         return None
-    check_tensor("index", index, _INDEX_TYPES, x.device)
+    check_plain_tensor("index", index, _INDEX_TYPES, x.device)
     batch, length, _ = x.shape
     shape = index.shape
     if len(shape) not in (1, 2) or (len(shape) == 2 and shape[0] != 1 and shape[0] != batch):

@@ -56,8 +56,7 @@ def adaln(
     checks.check_tokens("x", x)
     index = checks.checked_index(index, x)
     modulation = sublayer_of(modulation, x, sublayer)
-    checks.check_orders(rounding, grad_order)
-    options = ("layer", checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options("layer", eps, rounding, grad_order, validate)
     if modulation.ndim == 4:
         shift, scale, gate = modulation.unbind(2)
         rows = arranged(x, index, {"scale": scale, "shift": shift}, within="modulation's ")
@@ -100,8 +99,7 @@ def modulate(
     tables = {"scale": scale} if shift is None else {"scale": scale, "shift": shift}
     rows = arranged(x, index, tables)
     checks.check_norm(norm, weight, x)
-    checks.check_orders(rounding, grad_order)
-    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options(norm, eps, rounding, grad_order, validate)
     call = rows.call(x, None, weight, index, options)
     return rows.joined(_modulate(call, backend).y, x)
 
@@ -126,8 +124,7 @@ def gated_residual(
     checks.check_branch(branch, residual)
     index = checks.checked_index(index, residual)
     rows = arranged(residual, index, {"gate": gate})
-    checks.check_orders(rounding, grad_order)
-    options = (None, 0.0, rounding, grad_order, bool(validate))
+    options = checks.checked_options(None, None, rounding, grad_order, validate)
     call = rows.call(residual, branch, None, index, options)
     return rows.joined(_gated_residual(call, backend).updated, residual)
 
@@ -159,8 +156,7 @@ def gated_residual_modulate(
     tables = {"gate": gate, "scale": scale} | ({} if shift is None else {"shift": shift})
     rows = arranged(residual, index, tables)
     checks.check_norm(norm, weight, residual)
-    checks.check_orders(rounding, grad_order)
-    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options(norm, eps, rounding, grad_order, validate)
     call = rows.call(residual, branch, weight, index, options)
     out = _gated_residual_modulate(call, backend)
     return rows.joined(out.updated, residual), rows.joined(out.y, residual)

@@ -6,7 +6,11 @@ from torch import Tensor
 
 from samebits.adaln.calls import Modulate
 from samebits.adaln.contract import MAX_ROWS
-from samebits.core.arguments import FLOATS, check_integer, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_integer,
+    check_plain_tensor,
+)
 
 _PARTS = 3  # shift, scale and gate
 
@@ -64,7 +68,7 @@ def arranged(x: Tensor, index: Tensor | None, tables: dict[str, Any], within: st
 
 def sublayer_of(modulation: Tensor, x: Tensor, sublayer: Any) -> Tensor:
     """One shift, scale and gate: as a matrix if `modulation` is one, or else `[B, T, 3, H]`."""
-    check_tensor("modulation", modulation, FLOATS, x.device)
+    check_plain_tensor("modulation", modulation, FLOATS, x.device)
     shape, width = modulation.shape, x.shape[2]
     if len(shape) == 2 and sublayer is None and shape[1] == _PARTS * width:
         return modulation
@@ -92,7 +96,7 @@ def sublayer_of(modulation: Tensor, x: Tensor, sublayer: Any) -> Tensor:
 
 def _rows_of(name: str, table: Any, x: Tensor, index: Tensor | None) -> tuple[str, int]:
     """What chooses a token's row, and among how many."""
-    check_tensor(name, table, FLOATS, x.device)
+    check_plain_tensor(name, table, FLOATS, x.device)
     batch, length, width = x.shape
     shape = table.shape
     if len(shape) == 4 and (shape[1] == 1 or shape[2] == 1):  # as `chunk` leaves it

@@ -29,10 +29,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.dispatch import Operator
-
-ATTENTION = Operator("attention", contract=1)
-
 
 class Attention(NamedTuple):
     q: Tensor  # [B, T, H, D]; B is 1 if packed

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits.attention import attention, oracle, paged_attention
 from samebits.attention.benchmarks import BENCHMARKS
-from samebits.attention.calls import ATTENTION
+from samebits.attention.contract import ATTENTION
 from samebits.attention.samples import in_pages, offsets, sample
 from samebits.core.suite import Bound, Case, Inputs, Oracle, Suite
 

@@ -1,20 +1,27 @@
 """Checks the attention functions' arguments, and brings them into the form that backends take."""
 
 import operator
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits.attention.calls import Attention, count_key_rows
-from samebits.core.arguments import FLOATS, check_integer, check_number, check_tensor
+from samebits.attention.calls import Attention
+from samebits.attention.contract import MOST_TOKENS, PAGE_MULTIPLE
+from samebits.core.arguments import (
+    FLOATS,
+    INDICES,
+    check_flag,
+    check_integer,
+    check_number,
+    check_plain_tensor,
+    check_same_dtype,
+    check_same_shape,
+    check_shape,
+)
 from samebits.core.layout import contiguous
+from samebits.core.offsets import check_offsets
 
-PAGE_MULTIPLE = 16
-INDICES = (torch.int32, torch.int64)
-
-_MOST_TOKENS = 2**30  # so that kernels can add two positions in 32 bits
 _SCALES = (2.0**-60, 2.0**60)
 
 Bounds = tuple[Tensor | None, Tensor | None]  # starts and ends
@@ -82,7 +89,7 @@ def checked_paged_attention(
     _check_heads(q, k, "key_pages")
     queries = _offsets("cu_seqlens", cu_seqlens, q) if packed else (None, None)
     count = cu_seqlens.shape[0] - 1 if packed else q.shape[0]
-    check_operand("block_table", block_table, INDICES, q.device)
+    check_plain_tensor("block_table", block_table, INDICES, q.device)
     if block_table.ndim != 2 or block_table.shape[0] != count:
         raise ValueError(
             f"block_table must be [{count}, pages], with a row for each sequence, "
@@ -95,78 +102,16 @@ def checked_paged_attention(
     return _call(q, k, v, queries, (None, kv_lengths), None, table, packed, options)
 
 
-def check_operand(
-    name: str, x: Any, dtypes: Collection[torch.dtype], device: torch.device | None = None
-) -> None:
-    check_tensor(name, x, dtypes, device)
-    if hasattr(x, "device_mesh"):  # importing DTensor takes long, and some builds lack it
-        raise TypeError(f"{name} must be a plain tensor, got a DTensor: pass its to_local()")
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-
-
 def with_unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
-def check_indices(call: Attention) -> None:
-    """What `validate=True` adds."""
-    if not call.validate:
-        return
-    paged = call.block_table is not None
-    query_name = "cu_seqlens" if call.packed else "query_range"
-    key_name = "kv_lengths" if paged else "cu_seqlens_k" if call.packed else "key_range"
-    if call.packed:
-        _check_bounds(query_name, call.query_starts, call.query_ends, call.q.shape[1])
-    _check_bounds(key_name, call.key_starts, call.key_ends, count_key_rows(call))
-    if not call.packed:  # after the keys' range, from which it may have been made
-        _check_bounds(query_name, call.query_starts, call.query_ends, call.q.shape[1])
-    _check_bounds("dropped_keys", None, call.dropped_keys, _MOST_TOKENS)
-    _check_pages(call)
-
-
-def _check_bounds(name: str, starts: Tensor | None, ends: Tensor | None, rows: int) -> None:
-    if ends is None:
-        return
-    low = torch.zeros_like(ends) if starts is None else starts
-    for at in ((low < 0) | (ends < low) | (ends > rows)).nonzero()[:1, 0].tolist():
-        rule = "be" if starts is None else "ascend, and be"
-        got = int(ends[at]) if starts is None else f"{int(low[at])} to {int(ends[at])}"
-        raise ValueError(f"{name} must {rule} between 0 and {rows}, got {got} for sequence {at}")
-
-
-def _check_pages(call: Attention) -> None:
-    """Only those that a query sees."""
-    table, keys, (pool, page_size, *_) = call.block_table, call.key_ends, call.k.shape
-    if table is None or keys is None:
-        return
-    queries = torch.full_like(keys, call.q.shape[1])
-    if call.query_starts is not None and call.query_ends is not None:
-        queries = call.query_ends - call.query_starts
-    page_starts = torch.arange(table.shape[1], device=table.device) * page_size
-    seen = (page_starts < keys[:, None]) & (queries > 0)[:, None]
-    if call.window is not None:
-        seen &= page_starts + page_size > (keys - queries - call.window + 1)[:, None]
-    for sequence, at in (seen & ((table < 0) | (table >= pool))).nonzero()[:1].tolist():
-        raise ValueError(
-            f"block_table must hold page numbers below the pool's {pool}, "
-            f"got {int(table[sequence, at])} at [{sequence}, {at}]"
-        )
-
-
 def _check_operands(q: Any, k: Any, v: Any, k_name: str, v_name: str) -> None:
-    check_operand("q", q, FLOATS)
+    check_plain_tensor("q", q, FLOATS)
     for name, x in ((k_name, k), (v_name, v)):
-        check_operand(name, x, FLOATS, q.device)
-        if x.dtype is not q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
-    if v.shape != k.shape:
-        raise ValueError(
-            f"{v_name} must have the shape of {k_name}, {list(k.shape)}, got {list(v.shape)}"
-        )
+        check_plain_tensor(name, x, FLOATS, q.device)
+        check_same_dtype(name, x, "q", q)
+    check_same_shape(v_name, v, k_name, k)
 
 
 def _check_heads(q: Tensor, k: Tensor, k_name: str) -> None:
@@ -198,22 +143,17 @@ def _padded_bounds(
     q: Tensor, k: Tensor, key_range: Any, query_range: Any, options: Options
 ) -> tuple[Bounds, Bounds]:
     keys = _range("key_range", key_range, q)
-    if query_range is None and key_range is not None and options.causal is True:
+    if query_range is None and key_range is not None and options.causal:
         if k.shape[1] == q.shape[1]:
             return keys, keys
         query_range = key_range - (k.shape[1] - q.shape[1])
-        if options.validate is True:  # backends clamp anyway, and this would be a launch
+        if options.validate:  # backends clamp anyway, and this would be a launch
             query_range = query_range.clamp(min=0)
     return _range("query_range", query_range, q), keys
 
 
 def _offsets(name: str, offsets: Any, q: Tensor) -> Bounds:
-    check_operand(name, offsets, INDICES, q.device)
-    if offsets.ndim != 1 or offsets.shape[0] == 0:
-        raise ValueError(
-            f"{name} must be [S + 1]: where each sequence starts, and then where the last one "
-            f"ends; got {list(offsets.shape)}"
-        )
+    check_offsets(name, offsets, q.device)
     return offsets[:-1], offsets[1:]
 
 
@@ -225,9 +165,8 @@ def _range(name: str, bounds: Any, q: Tensor) -> Bounds:
 
 
 def _check_index_shape(name: str, x: Any, shape: tuple[int, ...], q: Tensor) -> None:
-    check_operand(name, x, INDICES, q.device)
-    if x.shape != shape:
-        raise ValueError(f"{name} must be {list(shape)}, got {list(x.shape)}")
+    check_plain_tensor(name, x, INDICES, q.device)
+    check_shape(name, x, shape)
 
 
 def _call(
@@ -242,23 +181,22 @@ def _call(
     options: Options,
 ) -> Attention:
     causal, scale, window, sinks, softcap, validate = options
-    check_flag("causal", causal)
-    check_flag("validate", validate)
+    if causal is None:  # frameworks pass it for their default, which isn't False
+        raise TypeError("causal must be True or False, got None")
+    causal, validate = check_flag("causal", causal), check_flag("validate", validate)
     if scale is None:  # `index` fixes the head size under a compiler, so that this is a constant
         scale = max(operator.index(q.shape[3]), 1) ** -0.5
     scale = check_number("scale", scale, *_SCALES)
     if softcap is not None:
         softcap = check_number("softcap", softcap, *_SCALES)
     if window is not None:
-        window = min(check_integer("window", window, 1, 2**63 - 1), _MOST_TOKENS)
+        window = min(check_integer("window", window, 1, 2**63 - 1), MOST_TOKENS)
         if not causal:
             raise ValueError("window needs causal=True")
     if sinks is not None:
-        check_operand("sinks", sinks, FLOATS, q.device)
-        if sinks.dtype not in (q.dtype, torch.float32):
-            raise TypeError(f"sinks must have q's dtype, {q.dtype}, or float32, got {sinks.dtype}")
-        if sinks.shape != (q.shape[2],):
-            raise ValueError(f"sinks must be [{q.shape[2]}], got {list(sinks.shape)}")
+        check_plain_tensor("sinks", sinks, FLOATS, q.device)
+        check_same_dtype("sinks", sinks, "q", q, or_float32=True)
+        check_shape("sinks", sinks, (q.shape[2],))
     tensors = (with_unit_stride(q), with_unit_stride(k), with_unit_stride(v), contiguous(sinks))
     indices = (*queries, *keys, dropped_keys, block_table)
     return Attention(*tensors, *indices, packed, causal, window, scale, softcap, validate)

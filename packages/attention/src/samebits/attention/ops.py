@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from samebits.attention.calls import (
-    ATTENTION,
     Attended,
     Attention,
     AttentionGrad,
@@ -14,11 +13,12 @@ from samebits.attention.calls import (
 )
 from samebits.attention.checks import (
     Options,
-    check_indices,
     checked_attention,
     checked_paged_attention,
     with_unit_stride,
 )
+from samebits.attention.contract import ATTENTION
+from samebits.attention.indices import check_values
 from samebits.core.autocast import any_autocast, autocast_input
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
@@ -156,7 +156,7 @@ def _input_gradients(backward: Backward[Attention, Attended]) -> dict[str, Tenso
     return dict(zip(("q", "k", "v", "sinks"), grads, strict=True))
 
 
-_STEP = Step("attention", allocate_attended, check_indices)
+_STEP = Step("attention", allocate_attended, check_values)
 _RANGES = ("query_starts", "query_ends", "key_starts", "key_ends")
 _GRADIENT = Gradient(
     Step("attention_backward", allocate_grads),

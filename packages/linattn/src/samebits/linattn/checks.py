@@ -6,14 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_integer, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_flag,
+    check_integer,
+    check_number,
+    check_plain_tensor,
+    check_same_dtype,
+    check_same_shape,
+    check_shape,
+)
+from samebits.core.arguments import INDICES as INDICES
 from samebits.core.layout import contiguous
+from samebits.core.offsets import broken_rule, check_offset_values, check_offsets
 from samebits.linattn.calls import Append, Attend, slot_count
 from samebits.linattn.contract import CHUNK, PADDING_SLOT
 from samebits.linattn.reruns import check_first_run
 
 DTYPES = (*FLOATS, torch.float64)
-INDICES = (torch.int32, torch.int64)
 _LARGEST = torch.finfo(torch.float32).max
 
 Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]  # q, k, v, g, b and w
@@ -39,7 +49,7 @@ def checked_call(
     allow_neg_eigval: bool = False,
 ) -> Attend:
     q, k, v, g, b, w = tokens
-    check_tensor("q", q, DTYPES)
+    check_plain_tensor("q", q, DTYPES)
     keys = (*q.shape,)  # slicing a torch.Size is slow enough to show in decode
     sequences = _checked_sequences(keys, cu_seqlens, q)
     values = _checked_values(keys, q, k, v)
@@ -52,11 +62,13 @@ def checked_call(
         check_floats("w", w, values, q)
     else:
         check_floats("beta", b, per_head, q)
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+    beta_sigmoid = check_flag("use_beta_sigmoid_in_kernel", use_beta_sigmoid_in_kernel)
+    if check_flag("allow_neg_eigval", allow_neg_eigval) and not beta_sigmoid:
         raise ValueError("allow_neg_eigval doubles a sigmoid: it needs use_beta_sigmoid_in_kernel")
     if initial_state is not None:
         check_floats("initial_state", initial_state, (sequences, *values[-2:], key_dim), q)
-    gate = _checked_gate(bool(use_gate_in_kernel), A_log, dt_bias, lower_bound)
+    fused_gate = check_flag("use_gate_in_kernel", use_gate_in_kernel)
+    gate = _checked_gate(fused_gate, A_log, dt_bias, lower_bound)
     if A_log is not None:
         check_floats("A_log", A_log, per_head[-1:], q)
     if dt_bias is not None:
@@ -78,24 +90,24 @@ def checked_call(
         int(key_dim) ** -0.5
         if scale is None
         else check_number("scale", scale, -_LARGEST, _LARGEST),
-        bool(use_qk_l2norm_in_kernel),
+        check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel),
         gate,
         0.0 if lower_bound is None else check_number("lower_bound", lower_bound, -_LARGEST, 0.0),
-        (2.0 if allow_neg_eigval else 1.0) if use_beta_sigmoid_in_kernel else 0.0,
+        (2.0 if allow_neg_eigval else 1.0) if beta_sigmoid else 0.0,
         contiguous(initial_state),
-        bool(output_final_state),
+        check_flag("output_final_state", output_final_state),
         _checked_interval(checkpoint_every),
-        bool(save_states) and torch.is_grad_enabled(),
-        bool(validate),
+        check_flag("save_states", save_states) and torch.is_grad_enabled(),
+        check_flag("validate", validate),
     )
 
 
 def check_floats(name: str, value: Any, shape: tuple[int, ...], like: Tensor) -> None:
     """Any float type will do, but float64 only beside float64."""
-    check_tensor(name, value, DTYPES if like.dtype is torch.float64 else FLOATS, like.device)
+    check_plain_tensor(name, value, DTYPES if like.dtype is torch.float64 else FLOATS, like.device)
     if value.shape != shape:
-        layout = " (states are V-major: [N, HV, V, K])" if "state" in name else ""
-        raise ValueError(f"{name} must have shape {list(shape)}{layout}, got {list(value.shape)}")
+        note = " (states are V-major: [N, HV, V, K])" if "state" in name else ""
+        check_shape(name, value, shape, note)
 
 
 def check_values(call: Attend | Append) -> None:
@@ -105,21 +117,14 @@ def check_values(call: Attend | Append) -> None:
         check_first_run(call.lengths)
     if not (call.validate or call.q.is_cpu):
         return
-    if call.cu_seqlens is not None and (fault := offsets_fault(call.cu_seqlens.tolist(), tokens)):
-        raise ValueError(f"cu_seqlens must {fault}")
+    if call.cu_seqlens is not None:
+        check_offset_values("cu_seqlens", call.cu_seqlens.tolist(), tokens, from_zero=True)
     if isinstance(call, Append) and call.slots is not None:
         check_slot_values("slots", call.slots.tolist(), slot_count(call), distinct=tokens > 0)
 
 
 def offsets_fault(offsets: list[int], tokens: int) -> str | None:
-    if offsets[0] != 0:
-        return f"start at 0, got {offsets[0]}"
-    for at in range(1, len(offsets)):
-        if offsets[at] < offsets[at - 1]:
-            return f"never decrease, got {offsets[at - 1]} and then {offsets[at]} at index {at}"
-    if offsets[-1] > tokens:
-        return f"end at or before the token count, {tokens}, got {offsets[-1]}"
-    return None
+    return broken_rule(offsets, tokens, from_zero=True)
 
 
 def check_slot_values(name: str, slots: list[int], count: int, *, distinct: bool) -> None:
@@ -141,9 +146,7 @@ def _checked_sequences(keys: tuple[int, ...], cu_seqlens: Tensor | None, q: Tens
         )
     if cu_seqlens is None:
         return keys[0]
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must be [N + 1], got {list(cu_seqlens.shape)}")
+    check_offsets("cu_seqlens", cu_seqlens, q.device)
     if len(keys) == 4 and keys[0] != 1:
         raise ValueError(f"with cu_seqlens, q must be [1, T, H, K], got {list(keys)}")
     return cu_seqlens.shape[0] - 1
@@ -151,13 +154,11 @@ def _checked_sequences(keys: tuple[int, ...], cu_seqlens: Tensor | None, q: Tens
 
 def _checked_values(keys: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     """Checks k and v, and returns v's shape."""
-    dtype, device = q.dtype, q.device
+    device = q.device
     for name, value in (("k", k), ("v", v)):
-        check_tensor(name, value, DTYPES, device)
-        if value.dtype is not dtype:
-            raise TypeError(f"{name} must have the dtype of q, {dtype}, got {value.dtype}")
-    if k.shape != keys:
-        raise ValueError(f"k must have the shape of q, {list(keys)}, got {list(k.shape)}")
+        check_plain_tensor(name, value, DTYPES, device)
+        check_same_dtype(name, value, "q", q)
+    check_same_shape("k", k, "q", q)
     values = (*v.shape,)
     if values[:-2] != keys[:-2] or 0 in values[-2:] or values[-2] % keys[-2]:
         raise ValueError(

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import check_choice, check_integer, check_tensor
+from samebits.core.arguments import (
+    check_choice,
+    check_dtype,
+    check_integer,
+    check_plain_tensor,
+    check_shape,
+)
 from samebits.core.layout import VECTOR_BYTES
 from samebits.linattn.calls import CACHE_FIELDS, Attend, state_dtype
 from samebits.linattn.checks import DTYPES
@@ -28,7 +34,7 @@ class Form(NamedTuple):
 
 def checked_form(form: Form) -> Form:
     check_choice("rule", form.rule, RULES)
-    check_choice("dtype", form.dtype, DTYPES)
+    check_dtype("dtype", form.dtype, DTYPES)
     key_heads, value_heads, key_dim, value_dim = (
         check_integer(name, getattr(form, name), 1, 2**15) for name in Form._fields[1:5]
     )
@@ -84,11 +90,8 @@ def check_pools(
     if pools.keys() != layout.keys():
         raise ValueError(f"{name} must have the tensors {list(layout)}, got {list(pools)}")
     for key, (shape, dtype) in layout.items():
-        check_tensor(f"{name}[{key!r}]", pools[key], (dtype,), device)
-        if pools[key].shape != (slots, *shape):
-            raise ValueError(
-                f"{name}[{key!r}] must have shape {[slots, *shape]}, got {list(pools[key].shape)}"
-            )
+        check_plain_tensor(f"{name}[{key!r}]", pools[key], (dtype,), device)
+        check_shape(f"{name}[{key!r}]", pools[key], (slots, *shape))
 
 
 def pools_in(buffers: Any, layout: Layout, slots: int, device: torch.device) -> dict[str, Tensor]:

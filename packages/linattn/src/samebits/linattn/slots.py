@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import check_integer, check_tensor
+from samebits.core.arguments import (
+    INDICES,
+    check_integer,
+    check_plain_tensor,
+)
 from samebits.core.library import tracing
-from samebits.linattn.checks import INDICES, check_slot_values
+from samebits.linattn.checks import check_slot_values
 from samebits.linattn.reruns import check_first_run
 
 Slots = Tensor | Sequence[int] | int
@@ -17,7 +21,7 @@ Slots = Tensor | Sequence[int] | int
 def slot_tensor(name: str, slots: Any, lengths: Tensor, distinct: bool) -> Tensor:
     """`lengths` is the cache's pool, which tells its device and its number of slots."""
     if isinstance(slots, Tensor):
-        check_tensor(name, slots, INDICES, lengths.device)
+        check_plain_tensor(name, slots, INDICES, lengths.device)
         if slots.ndim != 1:
             raise ValueError(f"{name} must have one dimension, got {list(slots.shape)}")
         return slots.contiguous()

@@ -1,19 +1,29 @@
 """Checks the public functions' arguments, and brings them into the form that backends take."""
 
-from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_flag,
+    check_integer,
+    check_number,
+    check_plain_tensor,
+    check_tensor,
+)
 from samebits.core.library import tracing
 from samebits.core.numerics import f32
 from samebits.core.outputs import check_out
+from samebits.core.several_outputs import checked_out_fields, checked_out_tuple
 from samebits.logprob import message
 from samebits.logprob.calls import Score, result_shapes
 from samebits.logprob.contract import MAX_SCALE, MAX_VOCABULARY, MIN_SCALE
 from samebits.logprob.stats import TokenStats
+
+WHOLE_ROWS = "if every rank holds whole rows"  # when a DTensor's local shard will do
 
 
 def checked_call(
@@ -47,7 +57,7 @@ def checked_call(
     if isinstance(temperature, Tensor):
         temperatures, temperature = _checked_temperatures(temperature, logits), 1.0
     if mask is not None:
-        check_tensor("mask", mask, (torch.bool, *INTEGERS), logits.device)
+        _check_beside("mask", mask, (torch.bool, *INTEGERS), logits)
         mask = per_row("mask", mask, logits).bool()
     return Score(
         logits,
@@ -60,8 +70,8 @@ def checked_call(
         check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         with_stats,
         targets is None or logits.requires_grad or tracing(),
-        bool(validate),
-        bool(inplace_backward),
+        check_flag("validate", validate),
+        check_flag("inplace_backward", inplace_backward),
         vocab_offset,
     )
 
@@ -76,7 +86,7 @@ def check_logits(logits: Any, sharded: bool = False) -> None:
 
 
 def checked_targets(targets: Any, logits: Tensor) -> Tensor:
-    check_tensor("targets", targets, INTEGERS, logits.device)
+    _check_beside("targets", targets, INTEGERS, logits)
     *rows, _ = logits.shape
     shape = [*targets.shape]
     if shape != rows and shape[:-1] != rows:
@@ -91,27 +101,21 @@ def checked_out(out: Any, call: Score) -> tuple[Tensor, ...]:
     """The tensors of `out=`, which is a `TokenStats` where the call has statistics."""
     if out is None:
         return ()
-    given = {"out": out}
     if call.with_stats:
-        if not isinstance(out, TokenStats):
-            raise TypeError(f"out must be a TokenStats, got {type(out).__name__}")
-        given = {f"out.{field.name}": getattr(out, field.name) for field in fields(out)}
-    return _checked_results(given, call)
+        return checked_out_fields(out, TokenStats, _layouts(call), call.logits.device)
+    check_out(out, result_shapes(call)[0], torch.float32, call.logits.device)
+    return (out,)
 
 
 def checked_out_pair(out: Any, call: Score) -> tuple[Tensor, ...]:
     """The tensors of an `out=` that takes the log-probs and the entropy."""
     if out is None:
         return ()
-    if not isinstance(out, tuple) or len(out) != 2:
-        raise TypeError(f"out must be a tuple of two tensors, got {type(out).__name__}")
-    return _checked_results({f"out[{at}]": tensor for at, tensor in enumerate(out)}, call)
+    return checked_out_tuple(out, _layouts(call)[:2], call.logits.device, first_alone=False)
 
 
-def _checked_results(given: dict[str, Tensor], call: Score) -> tuple[Tensor, ...]:
-    for (name, tensor), shape in zip(given.items(), result_shapes(call), strict=False):
-        check_out(tensor, shape, torch.float32, call.logits.device, name)
-    return tuple(given.values())
+def _layouts(call: Score) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(shape, torch.float32) for shape in result_shapes(call)]
 
 
 def check_values(call: Score) -> None:
@@ -153,8 +157,14 @@ def checked_vocabulary(call: Score) -> int:
     return stops[-1]
 
 
+def _check_beside(name: str, value: Any, dtypes: tuple[torch.dtype, ...], logits: Tensor) -> None:
+    """It may be a DTensor only if the logits are one."""
+    check = check_tensor if hasattr(logits, "device_mesh") else check_plain_tensor
+    check(name, value, dtypes, logits.device)
+
+
 def _checked_temperatures(temperature: Tensor, logits: Tensor) -> Tensor:
-    check_tensor("temperature", temperature, (*FLOATS, torch.float64), logits.device)
+    _check_beside("temperature", temperature, (*FLOATS, torch.float64), logits)
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError("temperature requires a gradient, and none is computed for it: detach it")
     return per_row("temperature", temperature, logits).float()

@@ -4,11 +4,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from samebits.core.arguments import (
+    refuse_dtensor,
+)
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Given, Op
 from samebits.logprob import inplace, steps
 from samebits.logprob.calls import Score, Scores
 from samebits.logprob.checks import (
+    WHOLE_ROWS,
     check_logits,
     checked_call,
     checked_out,
@@ -161,6 +165,7 @@ def log_softmax(
 ) -> Tensor:
     """Whole rows of what `selected_logprob` returns, bit for bit. Padding columns are `-inf`."""
     check_logits(logits)
+    refuse_dtensor("logits", logits, WHOLE_ROWS)
     call = checked_call(
         logits,
         None,
@@ -171,10 +176,6 @@ def log_softmax(
         validate=validate,
         inplace_backward=inplace_backward,
     )
-    if hasattr(logits, "device_mesh"):
-        raise TypeError(
-            "logits must be a plain tensor, got a DTensor: log_softmax needs whole rows"
-        )
     return _run(steps.log_softmax, call, None, backend, checked_out(out, call)).logprob
 
 

@@ -14,10 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.dispatch import Operator
-
-MATMUL = Operator("matmul", contract=1)
-
 
 class Linear(NamedTuple):
     x: Tensor  # [..., K]; with offsets [M, K]. In bfloat16, float16 or float32

@@ -11,7 +11,7 @@ from samebits.core.suite import Bound, Case, Inputs, Oracle, Suite
 from samebits.core.testing import normal
 from samebits.matmul import grouped_linear, linear, oracle
 from samebits.matmul.benchmarks import BENCHMARKS
-from samebits.matmul.calls import MATMUL
+from samebits.matmul.contract import MATMUL
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 _SUM_ERROR = 2.0**-19  # of a few hundred terms in float32

@@ -10,7 +10,6 @@ from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
 from samebits.matmul.calls import (
-    MATMUL,
     Linear,
     LinearGrad,
     Product,
@@ -18,7 +17,8 @@ from samebits.matmul.calls import (
     allocate_product,
     result_shape,
 )
-from samebits.matmul.checks import check_offsets, checked_grouped_linear, checked_linear
+from samebits.matmul.checks import check_values, checked_grouped_linear, checked_linear
+from samebits.matmul.contract import MATMUL
 
 
 def linear(
@@ -110,7 +110,7 @@ def _input_gradients(backward: Backward[Linear, Product]) -> dict[str, Tensor | 
     return {"x": grads.grad_x, "weight": grads.grad_weight, "bias": grads.grad_bias}
 
 
-_STEP = Step("linear", allocate_product, check_offsets)
+_STEP = Step("linear", allocate_product, check_values)
 _GRADIENT = Gradient(
     Step("linear_backward", allocate_grads),
     _input_gradients,

@@ -5,12 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_choice, check_integer, check_number, check_tensor
-from samebits.core.outputs import check_out
-from samebits.moe.calls import Combine, Dispatch, Layout, Route
+from samebits.core.arguments import (
+    FLOATS,
+    INDICES,
+    check_choice,
+    check_dtype,
+    check_flag,
+    check_integer,
+    check_number,
+    check_plain_tensor,
+    check_same_shape,
+    check_shape,
+)
+from samebits.moe.calls import Combine, Dispatch, Route
 from samebits.moe.contract import MOST_CHOICES, MOST_EXPERTS, MOST_GROUPS, MOST_ROWS
 
-_IDS = (torch.int64, torch.int32)
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -27,7 +36,7 @@ def checked_route(
     experts: Any,
     out_dtype: Any,
 ) -> Route:
-    check_tensor("logits", logits, FLOATS)
+    check_plain_tensor("logits", logits, FLOATS)
     if logits.ndim == 0 or not 1 <= logits.shape[-1] <= MOST_EXPERTS:
         raise ValueError(
             f"logits must be [..., E], with E from 1 to {MOST_EXPERTS}, got {list(logits.shape)}"
@@ -36,14 +45,14 @@ def checked_route(
     k = check_integer("k", k, 1, min(count, MOST_CHOICES))
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
     check_choice("group_score", group_score, ("top2", "max"))
-    check_choice("out_dtype", out_dtype, dict.fromkeys((torch.float32, logits.dtype)))
+    check_dtype("out_dtype", out_dtype, (torch.float32, logits.dtype))
     if bias is not None:
-        check_tensor("bias", bias, FLOATS, logits.device)
-        _check_shape("bias", bias, (count,))
+        check_plain_tensor("bias", bias, FLOATS, logits.device)
+        check_shape("bias", bias, (count,))
     groups, top_groups = _checked_groups(count, k, groups, top_groups, group_score)
     if experts is not None:
-        check_tensor("experts", experts, _IDS, logits.device)
-        _check_shape("experts", experts, (*logits.shape[:-1], k))
+        check_plain_tensor("experts", experts, INDICES, logits.device)
+        check_shape("experts", experts, (*logits.shape[:-1], k))
         bias, groups, top_groups = None, 1, 1
     return Route(
         logits,
@@ -51,7 +60,7 @@ def checked_route(
         experts,
         k,
         scoring == "sigmoid",
-        bool(normalize),
+        check_flag("normalize", normalize),
         check_number("scale", scale, 0.0, _LARGEST),
         groups,
         top_groups,
@@ -61,21 +70,21 @@ def checked_route(
 
 
 def checked_dispatch(x: Any, experts: Any, num_experts: Any) -> Dispatch:
-    check_tensor("x", x, FLOATS)
+    check_plain_tensor("x", x, FLOATS)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must be [..., H], with H at least 1, got {list(x.shape)}")
-    check_tensor("experts", experts, _IDS, x.device)
+    check_plain_tensor("experts", experts, INDICES, x.device)
     _check_choices("experts", experts)
-    _check_shape("experts", experts, (*x.shape[:-1], experts.shape[-1]))
+    check_shape("experts", experts, (*x.shape[:-1], experts.shape[-1]))
     return Dispatch(x, experts, check_integer("num_experts", num_experts, 1, MOST_EXPERTS))
 
 
 def checked_combine(rows: Any, weights: Any, order: Any) -> Combine:
-    check_tensor("rows", rows, FLOATS)
-    check_tensor("weights", weights, FLOATS, rows.device)
-    check_tensor("order", order, (torch.int32,), rows.device)
+    check_plain_tensor("rows", rows, FLOATS)
+    check_plain_tensor("weights", weights, FLOATS, rows.device)
+    check_plain_tensor("order", order, (torch.int32,), rows.device)
     _check_choices("order", order)
-    _check_shape("weights", weights, tuple(order.shape))
+    check_same_shape("weights", weights, "order", order)
     if rows.ndim != 2 or rows.shape[0] != order.numel() or rows.shape[1] == 0:
         raise ValueError(
             f"rows must be [{order.numel()}, H], a row for each entry of order, with H at least 1; "
@@ -90,20 +99,6 @@ def check_order(call: Combine) -> None:
         named = torch.maximum(call.order, ~call.order).flatten()
         if not torch.equal(named.sort().values, torch.arange(len(named), device="cpu").int()):
             raise ValueError("order must name each row once, as the one from dispatch does")
-
-
-def checked_outs(out: Any, layouts: list[Layout], device: torch.device) -> tuple[Tensor, ...]:
-    """`out` is None, memory for the first result, or a tuple with memory for each."""
-    if out is None:
-        return ()
-    if not isinstance(out, tuple):
-        check_out(out, *layouts[0], device)
-        return (out,)
-    if len(out) != len(layouts):
-        raise ValueError(f"out must be a tensor or a tuple of {len(layouts)}, got {len(out)}")
-    for at, (tensor, layout) in enumerate(zip(out, layouts, strict=True)):
-        check_out(tensor, *layout, device, f"out[{at}]")
-    return tuple(out)
 
 
 def _checked_groups(
@@ -134,8 +129,3 @@ def _check_choices(name: str, value: Tensor) -> None:
         )
     if not torch.compiler.is_compiling() and value.numel() > MOST_ROWS:
         raise ValueError(f"{name} must have at most {MOST_ROWS} entries, got {value.numel()}")
-
-
-def _check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
-    if value.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")

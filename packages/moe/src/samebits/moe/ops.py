@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
+from samebits.core.several_outputs import checked_out_tuple
 from samebits.moe import calls, checks
 from samebits.moe.calls import (
     Combine,
@@ -55,7 +56,9 @@ def route(
     """
     selection = bias, groups, top_groups, group_score, experts
     call = checks.checked_route(logits, k, scoring, normalize, scale, *selection, out_dtype)
-    given = checks.checked_outs(out, calls.routing_layouts(call), logits.device)
+    if out is None:
+        return _ROUTE(call, backend)
+    given = checked_out_tuple(out, calls.routing_layouts(call), logits.device)
     return _ROUTE(call, backend, given)
 
 
@@ -77,7 +80,9 @@ def dispatch(
         out: where to write the rows, or all three results. Such a call has no gradient.
     """
     call = checks.checked_dispatch(x, experts, num_experts)
-    given = checks.checked_outs(out, calls.dispatched_layouts(call), x.device)
+    if out is None:
+        return _DISPATCH(call, backend)
+    given = checked_out_tuple(out, calls.dispatched_layouts(call), x.device)
     return _DISPATCH(call, backend, given)
 
 
@@ -99,7 +104,9 @@ def combine(
         out: where to write the result. Such a call has no gradient.
     """
     call = checks.checked_combine(rows, weights, order)
-    given = checks.checked_outs(out, calls.combined_layouts(call), rows.device)
+    if out is None:
+        return _COMBINE(call, backend).result
+    given = checked_out_tuple(out, calls.combined_layouts(call), rows.device)
     return _COMBINE(call, backend, given).result
 
 

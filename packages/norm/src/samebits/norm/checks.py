@@ -6,11 +6,22 @@ import torch
 from torch import Tensor
 
 from samebits.core import library
-from samebits.core.arguments import FLOATS, check_choice, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_choice,
+    check_dtype,
+    check_number,
+    check_plain_tensor,
+    check_same_dtype,
+    check_same_shape,
+    check_shape,
+)
 from samebits.core.outputs import check_out
+from samebits.core.several_outputs import checked_out_tuple
 from samebits.norm.calls import Normalize
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_WHEN_LOCAL = "if every rank holds whole rows"
 
 
 def checked_call(
@@ -26,16 +37,13 @@ def checked_call(
     centred: bool = False,
 ) -> Normalize:
     """A call with no residual and no gate."""
-    _check_plain("x", x, None)
+    check_plain_tensor("x", x, FLOATS, None, _WHEN_LOCAL)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must be [..., H] with H at least 1, got {list(x.shape)}")
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None:
-            _check_plain(name, vector, x.device)
-            if vector.shape != x.shape[-1:]:
-                raise ValueError(
-                    f"{name} must be [{x.shape[-1]}], as x's last size, got {list(vector.shape)}"
-                )
+            check_plain_tensor(name, vector, FLOATS, x.device, _WHEN_LOCAL)
+            check_shape(name, vector, x.shape[-1:])
     check_choice("rounding", rounding, ("once", "eager"))
     weight_offset = check_number("weight_offset", weight_offset, -_FLOAT32_MAX, _FLOAT32_MAX)
     if weight is None and weight_offset != 0:
@@ -60,10 +68,7 @@ def checked_call(
 
 def with_residual(call: Normalize, residual: Any) -> Normalize:
     _check_like_x("residual", residual, call.x)
-    if residual.dtype not in (call.x_dtype, torch.float32):
-        raise TypeError(
-            f"residual must have x's dtype, {call.x_dtype}, or torch.float32, got {residual.dtype}"
-        )
+    check_same_dtype("residual", residual, "x", call.x, or_float32=True)
     return Normalize(call.x, residual, *call[2:])
 
 
@@ -78,36 +83,20 @@ def checked_outs(call: Normalize, out: Any) -> tuple[Tensor, ...]:
     if out is None:
         return ()
     x = call.x
-    if call.residual is None or not isinstance(out, (tuple, list)):
+    if call.residual is None:
         check_out(out, x.shape, call.y_dtype, x.device)
         return (out,)
-    if len(out) != 2:
-        raise ValueError(f"out must be a tensor or the pair (y, sum), got {len(out)} items")
-    check_out(out[0], x.shape, call.y_dtype, x.device, "out[0]")
-    check_out(out[1], x.shape, call.residual.dtype, x.device, "out[1]")
-    return tuple(out)
-
-
-def _check_plain(name: str, value: Any, device: torch.device | None) -> None:
-    check_tensor(name, value, FLOATS, device)
-    if hasattr(value, "device_mesh"):
-        raise TypeError(
-            f"{name} must be a plain tensor, got a DTensor: pass its full_tensor(), "
-            "or its to_local() if every rank holds whole rows"
-        )
+    layouts = (x.shape, call.y_dtype), (x.shape, call.residual.dtype)
+    return checked_out_tuple(out, layouts, x.device)
 
 
 def _check_like_x(name: str, value: Any, x: Tensor) -> None:
-    _check_plain(name, value, x.device)
-    if value.shape != x.shape:
-        raise ValueError(
-            f"{name} must have x's shape, {list(x.shape)}, got {list(value.shape)}; "
-            "nothing is broadcast"
-        )
+    check_plain_tensor(name, value, FLOATS, x.device, _WHEN_LOCAL)
+    check_same_shape(name, value, "x", x)
 
 
 def _checked_dtype(name: str, value: Any, default: torch.dtype) -> torch.dtype:
     if value is None:
         return default
-    check_choice(name, value, (*FLOATS, None))
+    check_dtype(name, value, (None, *FLOATS))
     return value

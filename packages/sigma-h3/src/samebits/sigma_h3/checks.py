@@ -12,7 +12,8 @@ from samebits.core.arguments import (
     check_choice,
     check_integer,
     check_number,
-    check_tensor,
+    check_plain_tensor,
+    check_same_shape,
 )
 from samebits.sigma_h3.calls import Transition, Update
 from samebits.sigma_h3.contract import DIRECTIONS, MIN_TIMESTEP
@@ -24,11 +25,8 @@ _MIN_NOISE_LEVEL, _MAX_NOISE_LEVEL = 1e-18, 1e18
 
 
 def check_like_sample(name: str, value: Any, sample: Tensor) -> None:
-    check_tensor(name, value, FLOATS, sample.device)
-    if value.shape != sample.shape:
-        raise ValueError(
-            f"{name} must have the sample's shape {list(sample.shape)}, got {list(value.shape)}"
-        )
+    check_plain_tensor(name, value, FLOATS, sample.device)
+    check_same_shape(name, value, "sample", sample)
 
 
 def checked_position(
@@ -38,13 +36,13 @@ def checked_position(
     if not isinstance(schedule, SigmaSchedule):
         raise TypeError(f"schedule must be a SigmaSchedule, got {type(schedule).__name__}")
     sigmas = schedule.sigmas
-    check_tensor("schedule.sigmas", sigmas, (torch.float32,), sample.device)
+    check_plain_tensor("schedule.sigmas", sigmas, (torch.float32,), sample.device)
     _check_constant("schedule.sigmas", sigmas)
     if sigmas.ndim != 1 or sigmas.shape[0] < 2:
         raise ValueError(f"schedule.sigmas must be [M] with M >= 2, got {list(sigmas.shape)}")
     if not isinstance(index, Tensor):
         return sigmas.contiguous(), None, check_integer("index", index, 0, sigmas.shape[0] - 2)
-    check_tensor("index", index, INTEGERS, sample.device)
+    check_plain_tensor("index", index, INTEGERS, sample.device)
     if index.ndim and index.shape != sample.shape[:1]:
         raise ValueError(
             f"index must be one number or have one a sample, {list(sample.shape[:1])}; "
@@ -55,11 +53,11 @@ def checked_position(
 
 def checked_timesteps(timestep: Tensor, sample: Tensor) -> Tensor:
     """Float32, with the sample's leading dimensions as far as the timestep varies."""
-    check_tensor("timestep", timestep, (*FLOATS, torch.float64))
+    check_plain_tensor("timestep", timestep, (*FLOATS, torch.float64))
     _check_constant("timestep", timestep)
     if timestep.ndim == 0 and timestep.is_cpu:  # as in PyTorch, it goes with any device
         timestep = timestep.float().to(sample.device, non_blocking=sample.is_cuda)
-    check_tensor("timestep", timestep, (timestep.dtype,), sample.device)
+    check_plain_tensor("timestep", timestep, (timestep.dtype,), sample.device)
     shape = tuple(timestep.shape)
     sizes = zip(shape[: sample.ndim], sample.shape[: len(shape)], strict=True)
     if len(shape) > sample.ndim or any(have != 1 and have != want for have, want in sizes):

@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_choice, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_choice,
+    check_flag,
+    check_number,
+    check_plain_tensor,
+)
 from samebits.core.fast_path import fast_path
 from samebits.core.layout import contiguous
 from samebits.core.op import Backward, Gradient, Op, Step
@@ -49,7 +55,7 @@ def step(
         validate: on a GPU, wait and raise for a bad index in a tensor; else its sample is NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """
-    check_tensor("sample", sample, FLOATS)
+    check_plain_tensor("sample", sample, FLOATS)
     checks.check_like_sample("velocity", velocity, sample)
     check_choice("form", form, STEP_FORMS)
     if noise is not None:
@@ -61,9 +67,9 @@ def step(
     sigmas, indices, index = checks.checked_position(schedule, index, sample)
     velocity = checks.toward_data(velocity, velocity_toward)
     dtypes = sample.dtype, velocity.dtype, None if noise is None else noise.dtype
-    call = Update(
-        sample, velocity, noise, sigmas, indices, None, index, 0.0, form, *dtypes, bool(validate)
-    )
+    rule = index, 0.0, form
+    validate = check_flag("validate", validate)
+    call = Update(sample, velocity, noise, sigmas, indices, None, *rule, *dtypes, validate)
     return _step(call, backend).result
 
 
@@ -83,14 +89,15 @@ def scale_noise(
             dimensions. As in diffusers, it is first rounded to the sample's dtype; a number isn't.
         validate: on a GPU, wait and raise for a bad timestep in a tensor; else its values are NaN.
     """
-    check_tensor("sample", sample, FLOATS)
+    check_plain_tensor("sample", sample, FLOATS)
     checks.check_like_sample("noise", noise, sample)
     timesteps = None
     if isinstance(timestep, Tensor):
         timesteps, timestep = checks.checked_timesteps(timestep, sample), 0.0
     rule = 0, check_number("timestep", timestep, MIN_TIMESTEP, 1.0), "scale_noise"
     dtypes = sample.dtype, None, noise.dtype
-    call = Update(sample, None, noise, None, None, timesteps, *rule, *dtypes, bool(validate))
+    validate = check_flag("validate", validate)
+    call = Update(sample, None, noise, None, None, timesteps, *rule, *dtypes, validate)
     return _scale_noise(call, backend).result
 
 
@@ -126,7 +133,7 @@ def sde_step(
         validate: on a GPU, wait and raise for a bad index in a tensor, or a step that has no
             log-prob; else that sample's results are NaN.
     """
-    check_tensor("sample", sample, FLOATS)
+    check_plain_tensor("sample", sample, FLOATS)
     if sample.ndim == 0 or sample.shape[1:].numel() == 0:
         raise ValueError(f"sample must be [B, ...] with values to score, got {list(sample.shape)}")
     checks.check_like_sample("velocity", velocity, sample)
@@ -151,7 +158,7 @@ def sde_step(
         checks.checked_noise_level(noise_level, kind),
         sample.dtype,
         velocity.dtype,
-        bool(validate),
+        check_flag("validate", validate),
     )
     drawn, logprob, mean, std = _sde_step(call, backend)
     scored = call.next_sample if drawn is None else drawn

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.core.arguments import check_device
+from samebits.core.errors import ArgumentTypeError
 from samebits.core.library import tracing
 from samebits.core.op import Op, Step
 from samebits.sigma_h3.calls import Points, Table, allocate_table
@@ -128,7 +129,9 @@ def _trimmed(call: Points, table: Table) -> SigmaSchedule:
 def _checked_num_points(num_points: Any) -> int:
     if type(num_points) is not int:
         if isinstance(num_points, bool) or not isinstance(num_points, Integral):
-            raise ValueError(f"num_points must be an integer, got {num_points!r}")
+            raise ArgumentTypeError(
+                f"num_points must be an integer, got {type(num_points).__name__}"
+            )
         num_points = int(num_points)
     if num_points < 2:
         raise ValueError(

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_choice, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_choice,
+    check_flag,
+    check_number,
+    check_same_dtype,
+    check_same_shape,
+    check_tensor,
+    checked_out_dtype,
+)
 from samebits.swiglu.contract import MAX_ALPHA, MAX_OFFSET, MIN_ALPHA, MIN_LIMIT
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -15,13 +24,8 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 def check_pair(gate: Any, up: Any) -> None:
     check_tensor("gate", gate, FLOATS)
     check_tensor("up", up, FLOATS, gate.device)
-    if up.dtype is not gate.dtype:
-        raise TypeError(f"up must have gate's dtype, {gate.dtype}, got {up.dtype}")
-    if up.shape != gate.shape:
-        raise ValueError(
-            f"up must have gate's shape, {list(gate.shape)}, got {list(up.shape)}; "
-            "nothing is broadcast"
-        )
+    check_same_dtype("up", up, "gate", gate)
+    check_same_shape("up", up, "gate", gate)
 
 
 def check_packed(gate_up: Any) -> None:
@@ -33,14 +37,7 @@ def check_packed(gate_up: Any) -> None:
 
 
 def wants_float32(out_dtype: Any, like: Tensor) -> bool:
-    if out_dtype is None or out_dtype is like.dtype:
-        return False
-    if out_dtype is not torch.float32:
-        raise TypeError(
-            f"out_dtype must be None, torch.float32 or the input's dtype ({like.dtype}), "
-            f"got {out_dtype!r}"
-        )
-    return True
+    return out_dtype is not None and checked_out_dtype(out_dtype, like.dtype) is not like.dtype
 
 
 def checked_options(
@@ -61,5 +58,5 @@ def checked_options(
         check_number("alpha", alpha, MIN_ALPHA, MAX_ALPHA),
         check_number("up_offset", up_offset, -MAX_OFFSET, MAX_OFFSET),
         limit if limit <= _FLOAT32_MAX else math.inf,
-        bool(limit_after_silu),
+        check_flag("limit_after_silu", limit_after_silu),
     )

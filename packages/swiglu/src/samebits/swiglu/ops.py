@@ -5,7 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    check_flag,
+    check_tensor,
+)
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
@@ -98,9 +102,8 @@ def packed_swiglu(
     options = checked_options(
         gate_up, out_dtype, rounding, alpha, up_offset, limit, limit_after_silu
     )
-    return _run(
-        _packed_swiglu, Activate(gate_up, None, True, bool(interleaved), *options), backend, out
-    )
+    call = Activate(gate_up, None, True, check_flag("interleaved", interleaved), *options)
+    return _run(_packed_swiglu, call, backend, out)
 
 
 def _run(

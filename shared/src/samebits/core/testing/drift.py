@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_number,
+    check_same_shape,
+    check_tensor,
+)
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,8 @@ def drift_report(
     if mask is not None:
         check_tensor("mask", mask, (torch.bool, *INTEGERS, *floats))
     for name, tensor in (("training", training), ("mask", mask)):
-        if tensor is not None and tensor.shape != rollout.shape:
-            raise ValueError(
-                f"{name} must have rollout's shape, {list(rollout.shape)}, got {list(tensor.shape)}"
-            )
+        if tensor is not None:
+            check_same_shape(name, tensor, "rollout", rollout)
     bounds = clip if isinstance(clip, tuple | list) else (clip, clip)
     if len(bounds) != 2:
         raise ValueError(f"clip must be a number or a pair, got {clip!r}")

@@ -4,10 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samebits.core.dispatch import Operator
 from samebits.core.layout import VECTOR_BYTES, Rows, as_rows, contiguous_like
-
-ROPE = Operator("rope", contract=1, subpackage="attention.rotary")
 
 
 class Rotate(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from samebits.attention import rope, write_kv
 from samebits.attention.rotary import oracle
 from samebits.attention.rotary.benchmarks import BENCHMARKS
-from samebits.attention.rotary.calls import ROPE
+from samebits.attention.rotary.contract import ROPE
 from samebits.core.suite import Bound, Case, Inputs, Oracle, Suite
 from samebits.core.testing import normal
 

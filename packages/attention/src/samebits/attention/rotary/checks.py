@@ -4,17 +4,24 @@ from typing import Any
 
 import torch
 
-from samebits.attention.checks import INDICES, check_flag, check_operand
 from samebits.attention.rotary.calls import Rotate, Write
-from samebits.core.arguments import FLOATS
+from samebits.core.arguments import (
+    FLOATS,
+    INDICES,
+    check_flag,
+    check_plain_tensor,
+    check_same_dtype,
+    check_same_shape,
+    check_shape,
+)
 from samebits.core.layout import overlaps_itself
 
 
 def checked_rope(x: Any, cos: Any, sin: Any, interleaved: Any) -> Rotate:
-    check_operand("x", x, FLOATS)
-    check_operand("cos", cos, FLOATS, x.device)
-    check_operand("sin", sin, (cos.dtype,), x.device)
-    check_flag("interleaved", interleaved)
+    check_plain_tensor("x", x, FLOATS)
+    check_plain_tensor("cos", cos, FLOATS, x.device)
+    check_plain_tensor("sin", sin, FLOATS, x.device)
+    check_same_dtype("sin", sin, "cos", cos)
     if x.ndim < 2:
         raise ValueError(f"x must be [..., H, D], got {list(x.shape)}")
     if cos.ndim == 0 or not 0 < 2 * cos.shape[-1] <= x.shape[-1]:
@@ -28,41 +35,33 @@ def checked_rope(x: Any, cos: Any, sin: Any, interleaved: Any) -> Rotate:
             f"cos must broadcast to {[*x.shape[:-2], cos.shape[-1]]}, got {list(cos.shape)}; "
             "x has its tokens before its heads, and cos has no dimension for heads"
         )
-    if sin.shape != cos.shape:
-        raise ValueError(
-            f"sin must have the shape of cos, {list(cos.shape)}, got {list(sin.shape)}"
-        )
+    check_same_shape("sin", sin, "cos", cos)
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
         raise ValueError("rope has no gradient for cos and sin, and one requires it: detach them")
-    return Rotate(x, cos, sin, interleaved)
+    return Rotate(x, cos, sin, check_flag("interleaved", interleaved))
 
 
 def checked_write(
     k: Any, v: Any, key_pages: Any, value_pages: Any, slots: Any, validate: Any
 ) -> Write:
-    check_operand("k", k, FLOATS)
-    check_operand("v", v, (k.dtype,), k.device)
-    check_operand("slots", slots, INDICES, k.device)
-    check_flag("validate", validate)
+    check_plain_tensor("k", k, FLOATS)
+    check_plain_tensor("v", v, FLOATS, k.device)
+    check_same_dtype("v", v, "k", k)
+    check_plain_tensor("slots", slots, INDICES, k.device)
     if k.ndim < 2:
         raise ValueError(f"k must be [..., G, D], got {list(k.shape)}")
-    if v.shape != k.shape:
-        raise ValueError(f"v must have the shape of k, {list(k.shape)}, got {list(v.shape)}")
-    if slots.shape != k.shape[:-2]:
-        raise ValueError(f"slots must be {list(k.shape[:-2])}, got {list(slots.shape)}")
+    check_same_shape("v", v, "k", k)
+    check_shape("slots", slots, k.shape[:-2])
     _check_pool("key_pages", key_pages, k)
     _check_pool("value_pages", value_pages, k)
-    if value_pages.shape != key_pages.shape:
-        raise ValueError(
-            f"value_pages must have the shape of key_pages, {list(key_pages.shape)}, "
-            f"got {list(value_pages.shape)}"
-        )
+    check_same_shape("value_pages", value_pages, "key_pages", key_pages)
     k, v = (x.detach() if x.requires_grad else x for x in (k, v))
-    return Write(k, v, key_pages, value_pages, slots.contiguous(), validate)
+    return Write(k, v, key_pages, value_pages, slots.contiguous(), check_flag("validate", validate))
 
 
 def _check_pool(name: str, pool: Any, k: Any) -> None:
-    check_operand(name, pool, (k.dtype,), k.device)
+    check_plain_tensor(name, pool, FLOATS, k.device)
+    check_same_dtype(name, pool, "k", k)
     if pool.ndim != 4 or pool.shape[2:] != k.shape[-2:]:
         raise ValueError(
             f"{name} must be [P, page_size, {k.shape[-2]}, {k.shape[-1]}], got {list(pool.shape)}"

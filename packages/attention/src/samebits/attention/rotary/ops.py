@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from samebits.attention.rotary.calls import (
-    ROPE,
     Rotate,
     Rotated,
     allocate_rotated,
     allocate_written,
 )
 from samebits.attention.rotary.checks import check_write, checked_rope, checked_write
+from samebits.attention.rotary.contract import ROPE
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out

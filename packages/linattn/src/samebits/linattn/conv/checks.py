@@ -5,9 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, check_choice, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INDICES,
+    check_choice,
+    check_flag,
+    check_plain_tensor,
+    check_same_dtype,
+    check_shape,
+)
 from samebits.core.layout import overlaps_itself
-from samebits.linattn.checks import INDICES, check_slot_values, offsets_fault
+from samebits.core.offsets import check_offset_values, check_offsets
+from samebits.linattn.checks import check_slot_values
 from samebits.linattn.conv.calls import Convolve, sequence_count
 from samebits.linattn.conv.contract import MOST_TAPS, MOST_TOKENS
 
@@ -23,22 +32,23 @@ def checked_call(
     has_initial_state: Any,
     validate: Any,
 ) -> Convolve:
-    check_tensor("x", x, FLOATS)
+    check_plain_tensor("x", x, FLOATS)
     _check_sequences(x, cu_seqlens)
     channels = x.shape[-1]
-    check_tensor("weight", weight, dict.fromkeys((x.dtype, torch.float32)), x.device)
+    check_plain_tensor("weight", weight, FLOATS, x.device)
+    check_same_dtype("weight", weight, "x", x, or_float32=True)
     if weight.ndim != 2 or weight.shape[0] != channels or not 2 <= weight.shape[1] <= MOST_TAPS:
         raise ValueError(
             f"weight must be [C, W], with x's {channels} channels and W from 2 to {MOST_TAPS}; "
             f"got {list(weight.shape)}"
         )
     if bias is not None:
-        _check_vector("bias", bias, (weight.dtype,), channels, x.device)
+        check_plain_tensor("bias", bias, FLOATS, x.device)
+        check_same_dtype("bias", bias, "weight", weight)
+        check_shape("bias", bias, (channels,))
     check_choice("activation", activation, ("silu", "swish", None))
-    silu = activation is not None
-    call = Convolve(
-        x, weight, bias, cu_seqlens, silu, state, slots, has_initial_state, bool(validate)
-    )
+    silu, validate = activation is not None, check_flag("validate", validate)
+    call = Convolve(x, weight, bias, cu_seqlens, silu, state, slots, has_initial_state, validate)
     _check_state(call)
     return call
 
@@ -50,8 +60,8 @@ def check_values(call: Convolve) -> None:
     if not (call.validate or call.x.is_cpu):
         return
     tokens = call.x.shape[-2]
-    if call.cu_seqlens is not None and (fault := offsets_fault(call.cu_seqlens.tolist(), tokens)):
-        raise ValueError(f"cu_seqlens must {fault}")
+    if call.cu_seqlens is not None:
+        check_offset_values("cu_seqlens", call.cu_seqlens.tolist(), tokens, from_zero=True)
     if call.state is not None and call.slots is not None:
         check_slot_values("slots", call.slots.tolist(), len(call.state), distinct=True)
 
@@ -66,9 +76,7 @@ def _check_sequences(x: Tensor, cu_seqlens: Any) -> None:
         raise ValueError(f"x must have at most {MOST_TOKENS} tokens in a row, got {x.shape[-2]}")
     if cu_seqlens is None:
         return
-    check_tensor("cu_seqlens", cu_seqlens, INDICES, x.device)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens must be [N + 1], got {list(cu_seqlens.shape)}")
+    check_offsets("cu_seqlens", cu_seqlens, x.device)
     if x.ndim == 3 and x.shape[0] != 1:
         raise ValueError(f"with cu_seqlens, x must be [1, T, C], got {list(x.shape)}")
 
@@ -79,10 +87,12 @@ def _check_state(call: Convolve) -> None:
         if (value := getattr(call, name)) is not None:
             if state is None:
                 raise ValueError(f"{name} needs a state, got None")
-            _check_vector(name, value, dtypes, sequences, device)
+            check_plain_tensor(name, value, dtypes, device)
+            check_shape(name, value, (sequences,))
     if state is None:
         return
-    check_tensor("state", state, (call.x.dtype,), device)
+    check_plain_tensor("state", state, FLOATS, device)
+    check_same_dtype("state", state, "x", call.x)
     channels, width = call.weight.shape
     if state.shape[1:] not in ((channels, width - 1), (channels, width)) or state.shape[0] == 0:
         raise ValueError(
@@ -105,11 +115,3 @@ def _check_writable(state: Tensor) -> None:
             "state can't be changed during a backward pass: activation checkpointing would repeat "
             "a change that the forward pass has made. Use it outside the checkpointed function"
         )
-
-
-def _check_vector(
-    name: str, value: Any, dtypes: tuple[torch.dtype, ...], size: int, device: torch.device
-) -> None:
-    check_tensor(name, value, dtypes, device)
-    if value.shape != (size,):
-        raise ValueError(f"{name} must have shape [{size}], got {list(value.shape)}")

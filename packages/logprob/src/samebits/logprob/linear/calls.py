@@ -10,11 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.core.dispatch import Operator
 from samebits.logprob import calls
 from samebits.logprob.calls import Message, Score, Scores
-
-LINEAR = Operator("linear-logprob", contract=1, subpackage="logprob.linear")
 
 
 class Project(NamedTuple):

@@ -19,7 +19,7 @@ from samebits.logprob import (
 )
 from samebits.logprob.linear import oracle
 from samebits.logprob.linear.benchmarks import BENCHMARKS
-from samebits.logprob.linear.calls import LINEAR
+from samebits.logprob.linear.contract import LINEAR
 
 FORWARD = Bound("absolute", 3e-5)
 # Two roundings to the inputs' type: of the logits' gradient, and of the result.

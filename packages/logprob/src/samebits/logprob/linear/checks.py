@@ -5,28 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_number,
+    check_plain_tensor,
+    check_same_dtype,
+    check_shape,
+)
 from samebits.logprob import checks
 from samebits.logprob.contract import MAX_SCALE, MAX_VOCABULARY, MIN_SCALE
 from samebits.logprob.linear.calls import Head, Project, as_score
+
+# FSDP and tensor parallelism both cut a weight's rows, and mean different things by it.
+_WHEN_LOCAL = "with group= if it is a shard of the vocabulary"
 
 
 def checked_projection(
     hidden: Any, weight: Any, bias: Any, logit_scale: Any, may_be_empty: bool
 ) -> Project:
-    check_tensor("hidden", hidden, FLOATS)
-    check_tensor("weight", weight, FLOATS, hidden.device)
-    if bias is not None:
-        check_tensor("bias", bias, FLOATS, hidden.device)
-    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
-        # FSDP and tensor parallelism both cut a weight's rows, and mean different things by it.
-        if hasattr(tensor, "device_mesh"):
-            raise TypeError(
-                f"{name} must be a plain tensor, got a DTensor: pass its full_tensor(), or for a "
-                "vocabulary shard its to_local() and group="
-            )
-    if weight.dtype != hidden.dtype:
-        raise TypeError(f"weight must have hidden's dtype, {hidden.dtype}, got {weight.dtype}")
+    check_plain_tensor("hidden", hidden, FLOATS, None, _WHEN_LOCAL)
+    check_plain_tensor("weight", weight, FLOATS, hidden.device, _WHEN_LOCAL)
+    check_same_dtype("weight", weight, "hidden", hidden)
     if hidden.ndim == 0 or hidden.shape[-1] == 0:
         raise ValueError(f"hidden must be [..., D] with D above 0, got {list(hidden.shape)}")
     depth, fewest = hidden.shape[-1], 0 if may_be_empty else 1
@@ -39,8 +39,9 @@ def checked_projection(
             f"weight must be [V, {depth}] with V from {fewest} to {MAX_VOCABULARY}, "
             f"got {list(weight.shape)}"
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias must be [{weight.shape[0]}], got {list(bias.shape)}")
+    if bias is not None:
+        check_plain_tensor("bias", bias, FLOATS, hidden.device, _WHEN_LOCAL)
+        check_shape("bias", bias, weight.shape[:1])
     logit_scale = check_number("logit_scale", logit_scale, MIN_SCALE, MAX_SCALE)
 
     hidden = hidden.reshape(-1, depth)
@@ -50,7 +51,7 @@ def checked_projection(
 
 
 def checked_allowed(allowed: Any, hidden: Tensor) -> Tensor:
-    check_tensor("allowed", allowed, INTEGERS, hidden.device)
+    check_plain_tensor("allowed", allowed, INTEGERS, hidden.device)
     rows = hidden.shape[:-1]
     if allowed.ndim != hidden.ndim or allowed.shape[:-1] != rows or allowed.shape[-1] == 0:
         raise ValueError(

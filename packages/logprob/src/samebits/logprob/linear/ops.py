@@ -1,4 +1,4 @@
-"""The head's public functions and their gradients."""
+"""The head's public functions."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,22 +6,14 @@ import torch
 from torch import Tensor
 
 from samebits.core.fast_path import fast_path
-from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
-from samebits.logprob.calls import Scores, shard_span
+from samebits.logprob.calls import Scores
 from samebits.logprob.checks import checked_call, checked_out, checked_targets
-from samebits.logprob.linear import calls
+from samebits.logprob.linear import calls, steps
 from samebits.logprob.linear.calls import (
-    LINEAR,
-    Grads,
     Head,
-    HeadGrad,
-    Logits,
-    Project,
-    ProjectGrad,
 )
-from samebits.logprob.linear.checks import check_values, checked_allowed, checked_projection
-from samebits.logprob.message import local_targets
+from samebits.logprob.linear.checks import checked_allowed, checked_projection
 from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
@@ -45,9 +37,9 @@ def project(
     call = checked_projection(hidden, weight, bias, logit_scale, may_be_empty=True)
     shape = (*hidden.shape[:-1], weight.shape[0])
     if out is None:
-        return _project(call, backend).logits.view(shape)
+        return steps.project(call, backend).logits.view(shape)
     check_out(out, shape, torch.float32, hidden.device)
-    return _project(call, backend, (out,)).logits
+    return steps.project(call, backend, (out,)).logits
 
 
 @fast_path
@@ -195,84 +187,13 @@ def _score(
         weight=call.weight.detach(),
         bias=None if call.bias is None else call.bias.detach(),
     )
-    messages = _summarize(detached, backend).message[None]
+    messages = steps.summarize(detached, backend).message[None]
     if group is not None:
         messages = exchange.gathered(messages, group)
-    scores = _merge(call._replace(messages=messages), backend, given)
+    scores = steps.merge(call._replace(messages=messages), backend, given)
     if given:
         return scores
     entropy, logsumexp, sum_p_squared = (
         None if values is None else values.view(hidden.shape[:-1]) for values in scores[1:4]
     )
     return Scores(scores.logprob.view(targets.shape), entropy, logsumexp, sum_p_squared, None)
-
-
-def _project_gradients(backward: Backward[Project, Logits]) -> dict[str, Tensor | None]:
-    call, upstream = backward.call, backward.grads.logits
-    grads: Grads = backward.run(
-        ProjectGrad(call.hidden, call.weight, upstream, call.logit_scale, *_needs(backward))
-    )
-    hidden = None if grads.hidden is None else grads.hidden.to(call.hidden.dtype)
-    return grads._replace(hidden=hidden)._asdict()
-
-
-def _head_gradients(backward: Backward[Head, Scores]) -> dict[str, Tensor | None]:
-    call, span = backward.call, shard_span(calls.as_score(backward.call))
-    assert backward.out.state is not None
-    grad_logprob, grad_entropy, grad_logsumexp, grad_squares = (
-        None if grad is None else (grad * call.logit_scale).contiguous()
-        for grad in backward.grads[:4]
-    )
-    grads: Grads = backward.run(
-        HeadGrad(
-            call.hidden,
-            call.weight,
-            call.bias,
-            call.logit_scale,
-            None if call.allowed is None else call.allowed - span.start,
-            local_targets(call.targets, call.ignore_index, span.start),
-            backward.out.state,
-            grad_logprob,
-            grad_entropy,
-            grad_logsumexp,
-            grad_squares,
-            call.softcap,
-            span.width,
-            *_needs(backward),
-        )
-    )
-    hidden = grads.hidden
-    if hidden is not None and call.group_name is not None:
-        from samebits.logprob.shards.exchange import sum_in_rank_order
-
-        hidden = sum_in_rank_order(hidden, call.hidden.dtype, call.group_name, call.ranks)
-    return grads._replace(hidden=None if hidden is None else hidden.to(call.hidden.dtype))._asdict()
-
-
-def _needs(backward: Backward[Any, Any]) -> tuple[bool, bool, bool]:
-    return "hidden" in backward.needs, "weight" in backward.needs, "bias" in backward.needs
-
-
-_project = Op(
-    LINEAR,
-    "project",
-    Step("project", calls.allocate_logits),
-    Gradient(
-        Step("project_backward", calls.allocate_project_grads),
-        _project_gradients,
-        saves=("hidden", "weight"),
-    ),
-)
-# As for a shard of logits, the second step reads only messages, but carries the gradient.
-_summarize = Op(LINEAR, "linear_partial_stats", Step("summarize", calls.allocate_message))
-_merge = Op(
-    LINEAR,
-    "linear_logprob",
-    Step("merge", calls.allocate_scores, check_values),
-    Gradient(
-        Step("score_backward", calls.allocate_head_grads),
-        _head_gradients,
-        saves=("hidden", "weight", "bias", "allowed", "targets", "state"),
-        constants=("state",),
-    ),
-)

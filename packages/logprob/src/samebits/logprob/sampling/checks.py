@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_integer,
+    check_number,
+    check_plain_tensor,
+)
 from samebits.core.numerics import f32
 from samebits.logprob.checks import per_row
 from samebits.logprob.contract import MAX_SCALE, MIN_SCALE
@@ -15,7 +21,7 @@ _TEMPERATURES = f"0, or between {MIN_SCALE:g} and {MAX_SCALE:g}"
 
 
 def integer_rows(name: str, value: Any, logits: Tensor) -> Tensor:
-    check_tensor(name, value, INTEGERS, logits.device)
+    check_plain_tensor(name, value, INTEGERS, logits.device)
     return per_row(name, value if value.itemsize >= 4 else value.int(), logits)
 
 
@@ -27,7 +33,7 @@ def integer_option(name: str, value: Any, logits: Tensor) -> tuple[Tensor | None
 
 def float_option(name: str, value: Any, logits: Tensor, most: float) -> tuple[Tensor | None, float]:
     if isinstance(value, Tensor):
-        check_tensor(name, value, (*FLOATS, torch.float64), logits.device)
+        check_plain_tensor(name, value, (*FLOATS, torch.float64), logits.device)
         return per_row(name, value.detach() if value.requires_grad else value, logits).float(), 1.0
     return None, check_number(name, value, 0.0, most)
 

@@ -5,12 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits.core.arguments import (
+    check_flag,
+    refuse_dtensor,
+)
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Op, Step
-from samebits.core.outputs import check_out
-from samebits.logprob.checks import check_logits
+from samebits.core.several_outputs import checked_out_fields
+from samebits.logprob.checks import WHOLE_ROWS, check_logits
 from samebits.logprob.contract import MAX_SCALE
-from samebits.logprob.sampling.calls import RESULT_DTYPES, Draw, Drawn, allocate_drawn
+from samebits.logprob.sampling.calls import RESULT_DTYPES, Draw, allocate_drawn
 from samebits.logprob.sampling.checks import (
     check_values,
     float_option,
@@ -69,8 +73,7 @@ def sample(
         out: where to write the result.
     """
     check_logits(logits)
-    if hasattr(logits, "device_mesh"):
-        raise TypeError("logits must be a plain tensor, got a DTensor: sample needs whole rows")
+    refuse_dtensor("logits", logits, WHOLE_ROWS)
     call = Draw(
         logits.detach() if logits.requires_grad else logits,
         integer_rows("seeds", seeds, logits),
@@ -80,7 +83,7 @@ def sample(
         *float_option("top_p", 1.0 if top_p is None else top_p, logits, 1.0),
         *float_option("min_p", 0.0 if min_p is None else min_p, logits, 1.0),
         top_k is not None or top_p is not None or min_p is not None,
-        bool(validate),
+        check_flag("validate", validate),
     )
     return Sample(*_SAMPLE(call, backend, _checked_out(out, logits)))
 
@@ -88,9 +91,5 @@ def sample(
 def _checked_out(out: Any, logits: Tensor) -> tuple[Tensor, ...]:
     if out is None:
         return ()
-    if not isinstance(out, Sample):
-        raise TypeError(f"out must be a Sample, got {type(out).__name__}")
-    given = tuple(getattr(out, name) for name in Drawn._fields)
-    for name, tensor, dtype in zip(Drawn._fields, given, RESULT_DTYPES, strict=True):
-        check_out(tensor, logits.shape[:-1], dtype, logits.device, f"out.{name}")
-    return given
+    layouts = [(logits.shape[:-1], dtype) for dtype in RESULT_DTYPES]
+    return checked_out_fields(out, Sample, layouts, logits.device)

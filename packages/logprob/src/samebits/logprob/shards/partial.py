@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import check_integer, check_tensor
+from samebits.core.arguments import (
+    check_integer,
+    check_plain_tensor,
+    refuse_dtensor,
+)
 from samebits.core.library import tracing
 from samebits.logprob import inplace
 from samebits.logprob.calls import Score
@@ -50,7 +54,7 @@ class PartialStats:
         if not isinstance(messages, Sequence):
             raise TypeError(f"messages must be a sequence or tensor, got {type(messages).__name__}")
         for message in messages:
-            check_tensor("messages", message, (torch.int64,), self.message.device)
+            check_plain_tensor("messages", message, (torch.int64,), self.message.device)
         if len(messages) == 0 or any(message.shape != self.message.shape for message in messages):
             shapes = [list(message.shape) for message in messages]
             raise ValueError(f"messages must each be {list(self.message.shape)}, got {shapes}")
@@ -84,6 +88,7 @@ def partial_stats(
     them may be changed before `merge`.
     """
     check_logits(logits, sharded=True)
+    refuse_dtensor("logits", logits)
     call = checked_call(
         logits,
         checked_targets(targets, logits),
