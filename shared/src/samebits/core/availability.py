@@ -10,6 +10,10 @@ from pathlib import Path
 import torch
 
 OLDEST_GPU = (8, 0)
+NOT_BUILT = (
+    "built without CUDA, which takes nvcc 12 or later and a GPU that runs these kernels "
+    "(or SAMEBITS_CUDA=on); then reinstall, in a clone by `uv sync --reinstall`"
+)
 
 
 def why_unavailable(package: str, backend: str, device: torch.device) -> str | None:
@@ -39,7 +43,7 @@ def why_no_extension(package: str) -> str | None:
     try:
         importlib.import_module(f"{package}._C")
     except ModuleNotFoundError:
-        return "built without CUDA; reinstall with nvcc 12 or later on PATH and SAMEBITS_CUDA=on"
+        return NOT_BUILT
     except ImportError as error:
         return f"its extension doesn't load ({error})"
     return None

@@ -2,15 +2,22 @@
 
 
 class BackendError(RuntimeError):
-    """The backend that has to run a call can't."""
+    """A call can't run on the backend that it must use.
+
+    That is the one named by `backend=`, `use_backend` or `SAMEBITS_BACKEND`, or any under `strict`.
+    The message gives the reason, such as a missing extension or an unsupported dtype.
+    """
 
 
 class QualificationError(BackendError):
-    """Strict mode has no valid proof for the backend that would run."""
+    """Under `strict`, a call would use a backend that hasn't been checked on this machine.
+
+    Run `samebits check --qualify`, and again after an upgrade.
+    """
 
 
 class FallbackWarning(UserWarning):
-    """A call on an accelerator ran on the slow reference."""
+    """A call on a GPU or another accelerator ran on the slow reference. The message says why."""
 
 
 class ArgumentTypeError(TypeError, ValueError):

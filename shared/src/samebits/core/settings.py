@@ -20,14 +20,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TraceRecord:
-    """One run of a backend."""
+    """Which backend ran one forward or backward call, as `trace` collects it.
 
-    operator: str  # "logprob"
-    op: str  # "selected_logprob"
+    Attributes:
+        operator: the operator's name, such as "logprob".
+        op: the function's name, such as "selected_logprob".
+        direction: "forward" or "backward".
+        backend: "cuda", "triton" or "reference".
+        device: such as "cuda:0".
+        reason: why no faster backend ran. It is empty for the fastest.
+    """
+
+    operator: str
+    op: str
     direction: Literal["forward", "backward"]
     backend: str
     device: str
-    reason: str  # why not a faster backend; empty for the fastest
+    reason: str
 
 
 class Scopes(Generic[T]):
@@ -60,14 +69,25 @@ strict_blocks: Scopes[set[Any]] = Scopes()
 
 @contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """Run every call on this backend, or raise. None restores the automatic choice."""
+    """Inside this `with` block, runs every call on one backend, in all threads.
+
+    A call that can't run there raises `BackendError`. A call's own `backend=` comes first.
+
+    Args:
+        name: "cuda", "triton" or "reference". None restores the automatic choice.
+    """
     with named_backends.holding(_known(name, "name")):
         yield
 
 
 @contextmanager
 def trace() -> Iterator[list[TraceRecord]]:
-    """Collect a record of every backend run, including later backward passes of these calls."""
+    """Records which backend runs each call inside this `with` block.
+
+    Yields:
+        A list that gains a `TraceRecord` for each call, and for its backward pass even if that
+            runs after the block.
+    """
     records: list[TraceRecord] = []
     with traces.holding(records):
         yield records
@@ -75,7 +95,12 @@ def trace() -> Iterator[list[TraceRecord]]:
 
 @contextmanager
 def strict() -> Iterator[None]:
-    """Allow no fallback, and only what `samebits check --qualify` has proved on this machine."""
+    """Inside this `with` block, a call raises unless it runs on a fast and checked backend.
+
+    A call runs on the named backend, or else on the fastest that the device and the build have.
+    It raises `BackendError` if its arguments would need a slower one, and `QualificationError`
+    unless `samebits check --qualify` has passed for that backend on this machine.
+    """
     with strict_blocks.holding(set()):
         yield
 

@@ -35,7 +35,9 @@ def adaln(
     validate: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(x) * (1 + scale) + shift` and the gate, from one table that holds all three.
+    """A diffusion transformer's adaptive LayerNorm, from one tensor of shift, scale and gate.
+
+    Use `modulate` where those are separate tensors.
 
     Args:
         x: `[B, S, H]` in float32, bfloat16 or float16.
@@ -52,6 +54,10 @@ def adaln(
             them one at a time; "tiled" is faster.
         validate: on a GPU, wait and raise for a bad index; else its token's results are NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+
+    Returns:
+        `(y, gate)`. y is `layer_norm(x) * (1 + scale) + shift`, in x's shape and dtype. The gate is
+            for the residual update that follows.
     """
     checks.check_tokens("x", x)
     index = checks.checked_index(index, x)
@@ -83,7 +89,10 @@ def modulate(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`norm(x) * weight * (1 + scale[row]) + shift[row]`, in x's type. Other options are `adaln`'s.
+    """Normalises x, then scales and shifts it by rows that depend on the sample or the token.
+
+    The result is `norm(x) * weight * (1 + scale[row]) + shift[row]`, in x's shape and dtype. The
+    options not listed here are those of `adaln`.
 
     Args:
         x: `[B, S, H]`. It and each other tensor may be float32, bfloat16 or float16.
@@ -116,9 +125,14 @@ def gated_residual(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`residual + gate[row] * branch`, in the residual's type.
+    """Adds a gated branch to the residual stream: `residual + gate[row] * branch`.
 
-    `residual` and `branch` are `[B, S, H]`. `gate` and `index` choose rows as in `modulate`.
+    The result has the residual's shape and dtype. The options are those of `adaln`.
+
+    Args:
+        residual, branch: `[B, S, H]`, each in float32, bfloat16 or float16.
+        gate: in any of the shapes of `modulate`'s scale.
+        index: each token's row of the gate, as in `modulate`.
     """
     checks.check_tokens("residual", residual)
     checks.check_branch(branch, residual)
@@ -146,9 +160,14 @@ def gated_residual_modulate(
     validate: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x = gated_residual(residual, branch, gate)` and `modulate(x, scale, shift)` in one pass.
+    """`gated_residual` and then `modulate`, in one pass and with the arguments of both.
 
-    Both results and all gradients have the bits of the two calls. The tables have the same rows.
+    Both results and all gradients have the bits of the two calls. The gate, scale and shift must
+    have the same rows.
+
+    Returns:
+        `(x, y)`, where `x = gated_residual(residual, branch, gate)` and
+            `y = modulate(x, scale, shift)`.
     """
     checks.check_tokens("residual", residual)
     checks.check_branch(branch, residual)

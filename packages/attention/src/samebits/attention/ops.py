@@ -44,10 +44,15 @@ def attention(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(scale * q @ k.T) @ v` for each head. A sequence's queries are its last tokens.
+    """Softmax attention, where a token has the same bits in training, prefill and decode.
 
-    A row in no sequence may hold anything, and gives zeros, as does a query that sees no key.
-    Autocast rounds q, k, v and the sinks first. Indices are int32 or int64, on q's device.
+    For each head it is `softmax(scale * q @ k.T) @ v`, and the result is like q. Tokens come before
+    heads, unlike in PyTorch's `scaled_dot_product_attention`. If a sequence has fewer queries than
+    keys, the queries are its last tokens.
+
+    A row in no sequence, such as padding, may hold anything and gives zeros, as does a query that
+    sees no key. Under autocast q, k, v and the sinks are first rounded to its dtype. Offsets and
+    ranges are int32 or int64, on q's device.
 
     Args:
         q: `[B, T, H, D]`, in bfloat16, float16 or float32. If packed, `[T, H, D]` or a B of 1.
@@ -67,7 +72,8 @@ def attention(
             So a static cache, whose queries lie before its unfilled part, needs both.
         dropped_keys: `[B]` or `[S]`, how many keys a sliding cache has dropped from the start of
             each sequence. The bits depend on a key's position in its whole sequence.
-        validate: raises on a bad offset or range. This waits for the GPU.
+        validate: raises `ValueError` for a bad offset or range. This waits for the GPU. On a CPU,
+            offsets that descend always raise.
         backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the result, which has q's shape. Such a call has no gradient.
     """
@@ -96,7 +102,10 @@ def paged_attention(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`attention` over a paged cache, with the same options and bits. It has no gradient.
+    """`attention` whose keys and values are in a paged cache, with the same bits and no gradient.
+
+    Call `write_kv` for the new tokens first. The result is like q, and the options not listed here
+    are those of `attention`.
 
     Args:
         q: `[T, H, D]` with `cu_seqlens`, and otherwise `[S, H, D]` or `[S, T, H, D]`.

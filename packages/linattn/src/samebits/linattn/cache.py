@@ -35,18 +35,28 @@ _FORM_NAMES = ("rule", "key_heads and key_dim", "value_heads and value_dim", "dt
 
 
 class StateCache:
-    """Slots that each hold a sequence, for `gdn(..., cache=cache, slots=slots)` and its kin.
+    """The decoding cache of `gdn`, `kda` or `gdn2`, which gives decode the bits of training.
 
-    However a sequence is cut into calls, its outputs have the bits of one call over all of it.
-    Slots start empty. The backend is chosen here, as for a call of this shape, and then kept.
+    Each of its slots holds one sequence, and starts empty. Pass it as
+    `gdn(..., cache=cache, slots=slots)`. However a sequence is cut into such calls, its outputs
+    have the bits of one call over all of it.
 
     The methods take slots as integers, or as a tensor on the cache's device, and skip slot -1.
     Given a GPU tensor they don't wait: a slot out of range is skipped too, and reads as NaN.
 
-    With `buffers`, the cache lives in the caller's tensors, and takes their contents as they are.
-    Each is `[slots, *shape]` for a name of `slot_layout`, with any stride between slots that is a
-    multiple of 16 bytes. A slot of zeros is empty, and a copy of a slot in every buffer continues
-    exactly as the original would.
+    Args:
+        rule: "gdn", "kda" or "gdn2".
+        slots: how many sequences it can hold.
+        key_heads, key_dim: the H and K of the calls' q and k.
+        value_heads, value_dim: the HV and V of their v. HV is a multiple of H.
+        dtype: that of q, k and v.
+        device: where it lives.
+        backend: "cuda", "triton" or "reference". None takes the fastest for such calls. It is
+            chosen here, and every call on this cache uses it.
+        buffers: tensors for it to live in, whose contents it takes as they are. Each is
+            `[slots, *shape]` for a name of `slot_layout`, with any stride between slots that is a
+            multiple of 16 bytes. A slot of zeros is empty, and a copy of a slot in every buffer
+            continues exactly as the original would.
     """
 
     def __init__(
@@ -87,7 +97,10 @@ class StateCache:
         device: torch.device | str | int,
         backend: str | None = None,
     ) -> Layout:
-        """One slot's `(shape, dtype)` in each of the `buffers` of such a cache, by name."""
+        """What `buffers` must hold: one slot's `(shape, dtype)` in each buffer, by its name.
+
+        The arguments are those of the constructor.
+        """
         form = checked_form(Form(rule, key_heads, value_heads, key_dim, value_dim, dtype))
         return buffer_layout(form, _placed(form, device, backend)[1])
 
@@ -98,6 +111,7 @@ class StateCache:
 
     @property
     def bytes_per_slot(self) -> int:
+        """The memory that one sequence takes, whatever its length."""
         return sum(pool[0].nbytes for pool in self._pools)
 
     def reset(self, slots: Slots | None = None) -> None:

@@ -13,6 +13,13 @@ PADDING_SLOT = -1
 
 
 def chunk_size(rule: str) -> int:
-    """The tokens between the boundaries at which a plain state continues a sequence exactly."""
+    """The number of tokens that a rule processes together, which is 64.
+
+    A `final_state` passed on as an `initial_state` continues a sequence with the bits of one call
+    only after a multiple of this many tokens. A `StateCache` does so from any token.
+
+    Args:
+        rule: "gdn", "kda" or "gdn2".
+    """
     check_choice("rule", rule, RULES)
     return CHUNK

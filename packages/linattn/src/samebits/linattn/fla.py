@@ -62,6 +62,19 @@ def chunk_gated_delta_rule(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> Outputs:
+    """FLA's function of this name, with its arguments, run by `samebits.linattn.gdn`.
+
+    States are `[N, HV, K, V]`, or `[N, HV, V, K]` with `state_v_first`. Arguments that only tune
+    FLA's kernels, such as `cu_seqlens_cpu`, are accepted and have no effect.
+
+    Returns:
+        `(output, final_state)`, and then each chunk's state if `return_intermediate_states`.
+            `final_state` is None without `output_final_state`.
+
+    Raises:
+        NotImplementedError: for a `cp_context`, since a sequence runs on one device.
+        TypeError: for a keyword that isn't supported.
+    """
     return _call(
         gdn,
         (q, k, v, g, beta),
@@ -102,7 +115,17 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Outputs:
-    """`gk` gives the rule a decay for each key channel, which makes it KDA."""
+    """FLA's function of this name. It computes as `chunk_gated_delta_rule` does.
+
+    Passing the state on token by token doesn't give training's bits: use a `StateCache` for that.
+
+    Args:
+        gk: a decay for each key channel, which makes the rule KDA.
+        gv: not supported. It raises `NotImplementedError`.
+
+    Returns:
+        `(output, final_state)`.
+    """
     if gv is not None:
         raise NotImplementedError("gv isn't supported: no rule here decays by value channel")
     if use_gate_in_kernel and (g is None or gk is not None):
@@ -155,6 +178,10 @@ def chunk_kda(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> Outputs:
+    """FLA's function of this name, with its arguments, run by `samebits.linattn.kda`.
+
+    States, results and errors are as in `chunk_gated_delta_rule`.
+    """
     return _call(
         kda,
         (q, k, v, g, beta),
@@ -196,6 +223,7 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Outputs:
+    """FLA's function of this name. It computes as `chunk_kda` does, and returns the same pair."""
     return _call(
         kda,
         (q, k, v, g, beta),
@@ -238,6 +266,10 @@ def chunk_gdn2(
     cp_context: Any = None,
     **kwargs: Any,
 ) -> Outputs:
+    """FLA's function of this name, with its arguments, run by `samebits.linattn.gdn2`.
+
+    States, results and errors are as in `chunk_gated_delta_rule`.
+    """
     return _call(
         gdn2,
         (q, k, v, g, b, w),
@@ -276,6 +308,7 @@ def fused_recurrent_gdn2(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Outputs:
+    """FLA's function of this name. It computes as `chunk_gdn2` does, and returns the same pair."""
     return _call(
         gdn2,
         (q, k, v, g, b, w),

@@ -12,13 +12,28 @@ from samebits.linattn.steps import APPEND, ATTEND
 
 
 class Checkpoints(NamedTuple):
-    """`states[offsets[i] + j]` is sequence i's state before its token `j * checkpoint_every`."""
+    """The states along each sequence, which a call with `checkpoint_every` returns.
 
-    states: Tensor  # [tokens // checkpoint_every + N, HV, V, K]; unused rows are zero
-    offsets: Tensor  # [N + 1], int64
+    `states[offsets[i] + j]` is sequence i's state before its token `j * checkpoint_every`.
+
+    Attributes:
+        states: `[tokens // checkpoint_every + N, HV, V, K]`, with no gradient. Unused rows are 0.
+        offsets: `[N + 1]` in int64, where each sequence's states start.
+    """
+
+    states: Tensor
+    offsets: Tensor
 
 
 class Result(NamedTuple):
+    """What `gdn`, `kda` and `gdn2` return.
+
+    Attributes:
+        output: in v's shape and dtype.
+        final_state: `[N, HV, V, K]` with `output_final_state`, and otherwise None.
+        checkpoints: None without `checkpoint_every`.
+    """
+
     output: Tensor
     final_state: Tensor | None
     checkpoints: Checkpoints | None
@@ -51,22 +66,24 @@ def gdn(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Result:
-    """Gated DeltaNet: the delta rule with one decay a head.
+    """Gated DeltaNet's linear attention: the delta rule, with one decay for each head.
 
-    For each value head, with S of K x V: `S' = exp(g) S`, `u = beta (v - S'^T k)`,
-    `S = S' + k u^T` and `o = scale S^T q`.
+    Each value head has a state `S` of `K` by `V`. For each token, `S' = exp(g) S`,
+    `u = beta (v - S'^T k)`, `S = S' + k u^T`, and the output is `scale S^T q`. States are passed
+    and returned transposed, as `[N, HV, V, K]`, for N sequences and HV value heads.
 
     Args:
-        q, k: `[B, T, H, K]`. Value head j uses head `j // (HV / H)`.
+        q, k: `[B, T, H, K]`. Value head j uses head `j // (HV / H)`. The kernels take bfloat16 and
+            float16; float32 and float64 run on the reference.
         v: `[B, T, HV, V]`, of the same dtype. The output is like it.
         g, beta: `[B, T, HV]`. g is the logarithm of the decay, and may be `-inf`.
         cu_seqlens: `[N + 1]` offsets of sequences packed as `[1, T, ...]` or `[T, ...]`. Tokens
             past the last offset are padding, with zero output and gradients.
         scale: `K ** -0.5` by default.
-        initial_state: `[N, HV, V, K]`.
+        initial_state: `[N, HV, V, K]`, the state before each sequence's first token. None is zeros.
         output_final_state: also return the float32 state after each sequence's last token.
         checkpoint_every: also return the state before every nth token; a multiple of `chunk_size`.
-        cache: append the tokens to the sequences that it holds.
+        cache: continues the sequences that it holds, and is updated. Such a call has no gradient.
         slots: each sequence's slot in the cache, or -1 for padding. By default sequence i has i.
         use_qk_l2norm_in_kernel: divide q and k by `sqrt(sum(x^2) + 1e-6)`.
         use_gate_in_kernel: the gate is `-exp(A_log) * softplus(g + dt_bias)`, or with a
@@ -131,7 +148,11 @@ def kda(
 ) -> Result:
     """Kimi Delta Attention: `gdn` with a decay for each key channel.
 
-    g is `[B, T, HV, K]`, and dt_bias is `[HV, K]` or `[HV * K]`.
+    The result, and the arguments not listed here, are those of `gdn`.
+
+    Args:
+        g: `[B, T, HV, K]`, the logarithm of the decay.
+        dt_bias: `[HV, K]` or `[HV * K]`.
     """
     return _run(
         "kda",
@@ -183,9 +204,14 @@ def gdn2(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Result:
-    """Gated DeltaNet 2: `kda` with `u = w * v - S'^T (b * k)`.
+    """Gated DeltaNet 2: `kda` with separate gates for erasing and writing, in place of beta.
 
-    The erase gate b is `[B, T, HV, K]`, and the write gate w is `[B, T, HV, V]`.
+    Its update is `u = w * v - S'^T (b * k)`. The result, and the arguments not listed here, are
+    those of `kda`.
+
+    Args:
+        b: `[B, T, HV, K]`, the erase gate.
+        w: `[B, T, HV, V]`, the write gate.
     """
     return _run(
         "gdn2",

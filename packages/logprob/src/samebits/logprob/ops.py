@@ -46,11 +46,11 @@ def selected_logprob(
 
     Args:
         logits: `[..., V]` in float32, bfloat16 or float16.
-        targets: integers, `[...]` or `[..., K]` for K tokens a row. The result has this shape.
-        temperature: a number, or a tensor with one value a row.
+        targets: integers, `[...]` or `[..., K]` for K tokens in a row. The result has this shape.
+        temperature: a number, or a tensor with one value for each row.
         ignore_index: a target that gives 0 and no gradient.
         softcap: replaces each logit x by `softcap * tanh(x / softcap)` before the temperature.
-        mask: one value a row. Rows where it is 0 give 0 and no gradient.
+        mask: a bool or an integer for each row. Rows where it is 0 give 0 and no gradient.
         vocab_size: the columns that count; the rest are padding.
         group: the ranks that each hold a slice of the vocabulary, in rank order. `targets` and
             `vocab_size` stay global. A DTensor needs no group.
@@ -94,9 +94,10 @@ def token_stats(
     backend: str | None = None,
     out: TokenStats | None = None,
 ) -> TokenStats:
-    """`selected_logprob`, with each row's entropy, log-sum-exp and sum of p^2 from the same pass.
+    """The targets' log-probs, and each row's entropy and other statistics, from one pass.
 
-    A row that is masked, or whose targets are all ignored, gives 0 for each.
+    The arguments are those of `selected_logprob`, but `out` is a `TokenStats`. A row that is
+    masked, or whose targets are all ignored, gives 0 for each result.
     """
     check_logits(logits, group is not None)
     call = checked_call(
@@ -131,7 +132,14 @@ def logprob_and_entropy(
     backend: str | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`token_stats`' first two results, bit for bit. CUDA is faster without the sum of p^2."""
+    """The targets' log-probs and each row's entropy, from one pass.
+
+    They have the bits of `token_stats`' first two results, and on CUDA take less time. The
+    arguments are those of `selected_logprob`, but `out` is a pair.
+
+    Returns:
+        `(logprob, entropy)` in float32: in the targets' shape, and with one value for each row.
+    """
     check_logits(logits)
     call = checked_call(
         logits,
@@ -163,7 +171,10 @@ def log_softmax(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Whole rows of what `selected_logprob` returns, bit for bit. Padding columns are `-inf`."""
+    """The float32 log-probabilities of every token, `[..., V]`, with `selected_logprob`'s bits.
+
+    The arguments are those of `selected_logprob`. Columns from `vocab_size` on are `-inf`.
+    """
     check_logits(logits)
     refuse_dtensor("logits", logits, WHOLE_ROWS)
     call = checked_call(

@@ -9,7 +9,16 @@ from samebits.logprob.calls import Scores
 
 @dataclass(frozen=True)
 class TokenStats:
-    """Float32 and differentiable. `logprob` has the targets' shape; the rest, one value a row."""
+    """The targets' log-probs and statistics of each row's softmax, as `token_stats` returns them.
+
+    All are float32 and differentiable, and are taken after the soft cap and the temperature.
+
+    Attributes:
+        logprob: in the targets' shape.
+        entropy: one value for each row, in nats.
+        logsumexp: of each row's logits.
+        sum_p_squared: the sum of each row's squared probabilities.
+    """
 
     logprob: Tensor
     entropy: Tensor

@@ -30,7 +30,10 @@ def linear(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.T + bias`, summed in float32. Autocast rounds all three first, as in `F.linear`.
+    """`F.linear`, where a row's result has the same bits in any batch.
+
+    It is `x @ weight.T + bias`, summed in float32, and has the shape `[..., N]`. Under autocast
+    all three tensors are first rounded to its dtype, as in `F.linear`.
 
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32. float32 never runs as TF32.
@@ -56,7 +59,10 @@ def grouped_linear(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`linear` of the rows `offsets[e]:offsets[e + 1]` with `weight[e]` and `bias[e]`, for each e.
+    """`linear` for a mixture of experts: each group of rows is multiplied by its own weight.
+
+    The rows `offsets[e]:offsets[e + 1]` use `weight[e]` and `bias[e]`. The result is `[M, N]`.
+    The options not listed here are those of `linear`.
 
     Args:
         x: `[M, K]`, sorted by expert.
@@ -64,6 +70,9 @@ def grouped_linear(
         offsets: `[E + 1]` ascending int32 or int64, on x's device. A row before the first or from
             the last on may hold anything, and its result and gradient are zeros.
         bias: `[E, N]`.
+
+    Raises:
+        ValueError: on a CPU, if the offsets descend or lie outside x. On a GPU they aren't checked.
     """
     if any_autocast():
         x, weight, bias = autocast_input(x), autocast_input(weight), autocast_input(bias)

@@ -28,7 +28,12 @@ class Route(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Each token's experts, best first, and their weights. Both are `[..., k]`."""
+    """The experts that `route` chose for each token, and their weights.
+
+    Attributes:
+        weights: `[..., k]`, differentiable in the logits.
+        experts: `[..., k]` ids in int64, best first.
+    """
 
     weights: Tensor
     experts: Tensor
@@ -50,7 +55,13 @@ class Dispatch(NamedTuple):
 
 
 class Dispatched(NamedTuple):
-    """Expert e has `rows[offsets[e]:offsets[e + 1]]`. `order[..., j]` is the row of choice j."""
+    """The tokens sorted by expert, as `dispatch` returns them.
+
+    Attributes:
+        rows: `[M, H]`, a copy of a token for each of its k experts.
+        offsets: `[num_experts + 1]` in int32. Expert e has `rows[offsets[e]:offsets[e + 1]]`.
+        order: `[..., k]` in int32, for `combine`. `order[..., j]` is the row of a token's choice j.
+    """
 
     rows: Tensor
     offsets: Tensor

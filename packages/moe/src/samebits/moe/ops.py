@@ -39,17 +39,20 @@ def route(
     backend: str | None = None,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> Routing:
-    """Each token's k best experts, as int64, and their weights. Ties go to the lowest id.
+    """Chooses each token's k best experts from a router's logits. Ties go to the lowest id.
 
     Args:
         logits: `[..., E]`, in float32, bfloat16 or float16.
-        scoring: what turns logits into scores.
+        k: how many experts each token gets.
+        scoring: "softmax" or "sigmoid", which turns the logits into scores.
         normalize: divide the chosen scores by their sum. A softmax is then one after the top-k.
         scale: multiplies the weights.
         bias: `[E]`, added to the scores for the selection alone. It gets no gradient.
-        groups, top_groups: cut the experts into equal groups, and choose among the best of those.
-        group_score: a group's score is the sum of its best two, or its best.
-        experts: `[..., k]` ids to replay in place of a selection. One out of range gets weight 0.
+        groups: cuts the experts into this many equal groups of neighbours.
+        top_groups: a token chooses only among the experts of this many of its best groups.
+        group_score: a group's score is the sum of its best two, or with "max" its best.
+        experts: `[..., k]` ids to use in place of a selection, such as those that the rollout
+            chose. One out of range gets weight 0.
         out_dtype: of the weights: float32, or the logits' dtype.
         backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the weights, or both results. Such a call has no gradient.
@@ -77,6 +80,8 @@ def dispatch(
         x: `[..., H]`, in float32, bfloat16 or float16.
         experts: `[..., k]`, in int64 or int32. An id outside `[0, num_experts)` is dropped: it gets
             a row of zeros past the last offset, which `combine` skips.
+        num_experts: how many experts there are, or how many this rank holds.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the rows, or all three results. Such a call has no gradient.
     """
     call = checks.checked_dispatch(x, experts, num_experts)
@@ -95,12 +100,15 @@ def combine(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Each token's weighted sum of its experts' rows, added in float32: `[..., H]`, like `rows`.
+    """Undoes `dispatch`: adds up each token's rows, each times its weight, in float32.
+
+    The result is `[..., H]`, in the dtype of `rows`.
 
     Args:
         rows: `[M, H]`, the experts' results for the rows of `dispatch`. H may have changed.
         weights: `[..., k]`, in any of the three float types.
-        order: as `dispatch` returned it.
+        order: `[..., k]`, as `dispatch` returned it.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the result. Such a call has no gradient.
     """
     call = checks.checked_combine(rows, weights, order)

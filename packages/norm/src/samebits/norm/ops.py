@@ -34,11 +34,14 @@ def rms_norm(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset) + bias`, computed in float32.
+    """RMSNorm over the last dimension, computed in float32. The result has x's shape.
+
+    It is `x / sqrt(mean(x²) + eps) * (weight + weight_offset) + bias`.
 
     Args:
         x: `[..., H]`, in float32, bfloat16 or float16.
         weight, bias: `[H]`, each in any of those dtypes.
+        eps: added to the mean square.
         weight_offset: added to the weight in float32; Gemma has 1.
         rounding: "once" rounds only the result. "eager" also rounds before the weight and after
             it, as Llama's code does.
@@ -66,7 +69,10 @@ def layer_norm(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`rms_norm` of `x - mean(x)`, with the same options and PyTorch's default `eps`."""
+    """LayerNorm over the last dimension, computed in float32. The result has x's shape.
+
+    It is `rms_norm` of `x - mean(x)`, with the same arguments and PyTorch's default `eps`.
+    """
     call = checked_call(
         x, weight, bias, eps, weight_offset, rounding, weight_dtype, out_dtype, centred=True
     )
@@ -87,12 +93,17 @@ def add_rms_norm(
     backend: str | None = None,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(sum, weight), sum)` for `sum = x + residual`, with the bits of the two steps.
+    """Adds x to the residual stream and applies `rms_norm` to the sum, in one pass.
+
+    The bits are those of the two steps. The arguments not listed here are those of `rms_norm`.
 
     Args:
         residual: of x's shape, in x's dtype or float32. The sum has its dtype.
         out_dtype: y's dtype. None keeps x's, whatever the residual's is.
         out: where to write y, or a pair for y and the sum. Such a call has no gradient.
+
+    Returns:
+        `(y, sum)`, where `sum = x + residual` and `y = rms_norm(sum, weight)`. Both have x's shape.
     """
     call = checked_call(x, weight, None, eps, weight_offset, rounding, weight_dtype, out_dtype)
     call = with_residual(call, residual)
@@ -116,7 +127,9 @@ def gated_rms_norm(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`rms_norm(x, weight) * activation(gate)`. The activation stays in float32.
+    """RMSNorm times an activated gate, `rms_norm(x, weight) * activation(gate)`, in one pass.
+
+    The activation stays in float32. The arguments not listed here are those of `rms_norm`.
 
     Args:
         gate: of x's shape, in float32, bfloat16 or float16.

@@ -21,10 +21,20 @@ from samebits.sigma_h3.schedules import SigmaSchedule
 
 
 class SdeStep(NamedTuple):
-    next_sample: Tensor  # in the sample's dtype; in a replay, the tensor that was given
-    logprob: Tensor  # float32 `[B]`: the mean over a sample's values
-    mean: Tensor  # float32, with the sample's shape
-    std: Tensor  # float32 `[B]`
+    """A stochastic step's next sample and its log-prob, as `sde_step` returns them.
+
+    Attributes:
+        next_sample: in the sample's shape and dtype. In a replay, the tensor that was given.
+        logprob: `[B]` in float32, the Gaussian log-density of `next_sample`, averaged over each
+            sample's values.
+        mean: that Gaussian's mean, in float32 and the sample's shape.
+        std: its standard deviation, `[B]` in float32.
+    """
+
+    next_sample: Tensor
+    logprob: Tensor
+    mean: Tensor
+    std: Tensor
 
 
 @fast_path
@@ -40,11 +50,14 @@ def step(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """The sample at `index + 1`, with the bits of diffusers' `MiniMaxH3Scheduler.step`.
+    """Takes one denoising step of a flow model, from sigma number `index` to the next.
+
+    It returns the next sample, with the bits of diffusers' `MiniMaxH3Scheduler.step`. Most other
+    models need `velocity_toward="noise"`.
 
     Args:
         schedule: on the sample's device.
-        index: an integer, or an integer tensor, `[]` or `[B]` for one a sample.
+        index: an integer, or an integer tensor, `[]` or `[B]` with each sample's own.
         sample: float32, bfloat16 or float16. The result has its shape and dtype.
         velocity: the model's output, in any of the three dtypes.
         form: "blend" or "velocity", two roundings of the Euler step; or "stochastic", which noises
@@ -82,9 +95,12 @@ def scale_noise(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`timestep * sample + (1 - timestep) * noise`, with the bits and dtype of diffusers'.
+    """Mixes noise into a clean sample: `timestep * sample + (1 - timestep) * noise`.
+
+    The result has the bits and the dtype of diffusers' `MiniMaxH3Scheduler.scale_noise`.
 
     Args:
+        sample, noise: of one shape, each in float32, bfloat16 or float16.
         timestep: from 0 (noise) to 1 (clean). A tensor lines up with the sample's leading
             dimensions. As in diffusers, it is first rounded to the sample's dtype; a number isn't.
         validate: on a GPU, wait and raise for a bad timestep in a tensor; else its values are NaN.
@@ -116,7 +132,10 @@ def sde_step(
     validate: bool = False,
     backend: str | None = None,
 ) -> SdeStep:
-    """A stochastic step and its log-prob. A replay in any batch returns the bits that sampling did.
+    """Takes or replays a stochastic denoising step, and gives its log-prob for RL.
+
+    In the rollout pass `noise`, to draw the next sample. In training pass that `next_sample`: with
+    the same velocity, a replay in any batch returns the rollout's bits.
 
     `logprob` and `mean` are differentiable in `velocity` and `sample`. The next sample is the
     policy's action, so it is a constant in both modes.

@@ -24,20 +24,30 @@ _ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
 
 
 class SigmaSchedule(NamedTuple):
-    sigmas: Tensor  # float32 `[M]`, ending at 0
-    timesteps: Tensor  # `1 - sigmas[:-1]`
-    num_model_evals: int  # M - 1
+    """The noise levels that a flow model's sampler steps through.
+
+    Attributes:
+        sigmas: `[M]` in float32, each step's share of noise. They fall, and end at 0.
+        timesteps: `1 - sigmas[:-1]`, as MiniMax-H3 takes them, so 1 is clean.
+        num_model_evals: the number of steps, `M - 1`.
+    """
+
+    sigmas: Tensor
+    timesteps: Tensor
+    num_model_evals: int
 
 
 def sigma_schedule(
     num_points: int, shift: float, *, device: Device = None, backend: str | None = None
 ) -> SigmaSchedule:
-    """The schedule of diffusers' `MiniMaxH3Scheduler.set_timesteps`, byte for byte.
+    """Builds a schedule of evenly spaced sigmas from 1 to 0, bent by `shift`.
+
+    It has the bits of diffusers' `MiniMaxH3Scheduler.set_timesteps`.
 
     Args:
         num_points: grid points, the final 0 included, and not model evaluations: 50 points
             make 49 evaluations, or fewer where neighbours round to the same sigma.
-        shift: H3 uses 12 for video and 3 for audio.
+        shift: above 1 it puts more steps at high noise. H3 uses 12 for video and 3 for audio.
         device: where the schedule is built and returned. None is torch's default device.
         backend: "cuda", "triton" or "reference". None takes the fastest.
     """

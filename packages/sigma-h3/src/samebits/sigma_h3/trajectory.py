@@ -57,15 +57,28 @@ class Path(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Transitions:
-    """A batch of recorded steps. Row `i` is step `steps[i]` of sample `samples[i]`."""
+    """A training batch of recorded steps, from `Trajectory.select` or `Trajectory.batches`.
 
-    samples: Tensor  # int64 `[N]`
-    steps: Tensor  # int64 `[N]`
-    timesteps: Tensor  # float32 `[N]`
-    latents: Tensor  # `[N, ...]`, before the step
-    velocity: Tensor  # the rollout's
+    Row `i` is step `steps[i]` of sample `samples[i]`. Run the model on `latents` at `timesteps`,
+    and pass its velocity to `replay`.
+
+    Attributes:
+        samples: `[N]` in int64.
+        steps: `[N]` in int64.
+        timesteps: `[N]` in float32, as the scheduler gave them to the model.
+        latents: `[N, ...]`, before the step.
+        velocity: the model's output in the rollout.
+        next_latents: after the step.
+        logprob: `[N]` in float32, the rollout's.
+    """
+
+    samples: Tensor
+    steps: Tensor
+    timesteps: Tensor
+    latents: Tensor
+    velocity: Tensor
     next_latents: Tensor
-    logprob: Tensor  # float32 `[N]`: the rollout's
+    logprob: Tensor
     _sde: Sde = field(repr=False)
 
     def __len__(self) -> int:
@@ -89,13 +102,17 @@ class Transitions:
         )
 
     def to(self, device: torch.device | str) -> Self:
+        """This batch with its tensors on `device`."""
         tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
         moved: dict[str, Any] = {name: x.to(device) for name, x in tensors.items()}
         return replace(self, **moved)
 
 
 class Trajectory:
-    """The steps of a batch of samples. A scheduler's `rollout` makes and fills it."""
+    """The record of a rollout: each sample's latents, and the log-probs of its noisy steps.
+
+    A scheduler's `rollout` makes and fills it. `batches` and `select` give training batches.
+    """
 
     def __init__(self) -> None:
         self._sde: Sde | None = None
@@ -103,11 +120,12 @@ class Trajectory:
 
     @property
     def num_samples(self) -> int:
+        """How many samples it holds."""
         return len(self._paths)
 
     @property
     def timesteps(self) -> Tensor:
-        """The whole schedule's, in float32 on the CPU."""
+        """The whole schedule's timesteps, in float32 on the CPU."""
         return torch.tensor(self._recorded_sde().timesteps, dtype=torch.float32, device="cpu")
 
     def stochastic_steps(self, sample: int = 0) -> list[int]:
@@ -116,7 +134,14 @@ class Trajectory:
         return list(self._paths[check_integer("sample", sample, 0, self.num_samples - 1)].actions)
 
     def select(self, samples: Indices, steps: Indices) -> Transitions:
-        """One row for each pair of a sample and a step. A single number is broadcast."""
+        """A batch with one row for each pair of a sample and a step.
+
+        Args:
+            samples, steps: sequences or tensors of one length. A single number is broadcast.
+
+        Raises:
+            ValueError: if a step had no noise, and so has no log-prob.
+        """
         sde, pairs = self._recorded_sde(), self._pairs(samples, steps)
         for sample, step in pairs:
             if step not in self._paths[sample].actions:
@@ -162,6 +187,7 @@ class Trajectory:
         return self._latents(self._pairs(samples, steps))
 
     def to(self, device: torch.device | str) -> "Trajectory":
+        """This trajectory with its tensors on `device`, such as the CPU to save GPU memory."""
         paths = [
             Path(
                 {step: latent.to(device) for step, latent in latents.items()},

@@ -33,7 +33,7 @@ def silu(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x * sigmoid(x)`, computed in float32.
+    """The SiLU activation, `x * sigmoid(x)`, computed in float32. The result has x's shape.
 
     Args:
         x: any shape, in float32, bfloat16 or float16.
@@ -59,7 +59,9 @@ def swiglu(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`silu(gate) * up`, or in full `gate * sigmoid(alpha * gate) * (up + up_offset)`.
+    """The gated activation of an MLP, `silu(gate) * up`. The result has gate's shape.
+
+    With all options it is `gate * sigmoid(alpha * gate) * (up + up_offset)`.
 
     Args:
         gate, up: of one shape, device and dtype: float32, bfloat16 or float16.
@@ -92,7 +94,9 @@ def packed_swiglu(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`swiglu` of one `[..., 2D]` tensor, read in place. The result is `[..., D]`.
+    """`swiglu` of one `[..., 2D]` tensor that holds both gate and up, with no copy.
+
+    The result is `[..., D]`. The options not listed here are those of `swiglu`.
 
     Args:
         gate_up: the gates in the first half of each row, and the ups in the second.

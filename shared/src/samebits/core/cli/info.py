@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samebits.core import qualification
-from samebits.core.availability import why_no_extension, why_no_triton, why_unavailable
+from samebits.core.availability import NOT_BUILT, why_no_extension, why_no_triton, why_unavailable
 from samebits.core.cli import common
 from samebits.core.dispatch import Operator
 from samebits.core.errors import QualificationError
@@ -39,6 +39,8 @@ def run(suites: list[Suite], arguments: Namespace) -> int:
         header = ("operator", "version", "contract", "backend", "status")
         table = [[*(str(row[key]) for key in header[:-1]), _status(row)] for row in rows]
         common.print_table(header, table)
+        if any(row["not_installed"] == NOT_BUILT for row in rows):
+            print(f"\nSome operators were {NOT_BUILT}")
         print("\n" + (record_error or f"Qualification record: {qualification.record_path()}"))
     missing = arguments.backend and any(row["unavailable"] for row in rows)
     return int(bool(missing or record_error or not rows))
@@ -70,5 +72,5 @@ def _why_not_installed(operator: Operator, backend: str) -> str | None:
 def _status(row: dict[str, Any]) -> str:
     if row["unavailable"]:
         reasons = dict.fromkeys(filter(None, (row["unavailable"], row["not_installed"])))
-        return "unavailable: " + "; ".join(reasons)
+        return "unavailable: " + "; ".join(reasons).replace(NOT_BUILT, "built without CUDA")
     return f"qualified, bits {row['fingerprint']}" if row["qualified"] else "ready, not qualified"

@@ -33,7 +33,14 @@ def assert_same_bits(a: Any, b: Any, *, nan_payload: bool = False, label: str = 
 
 
 def fingerprint(value: Any) -> str:
-    """SHA-256 of the dtypes, shapes and bits of what `assert_same_bits` would compare."""
+    """Hashes the dtypes, shapes and bits of `value`, to compare results between runs or machines.
+
+    Args:
+        value: anything that `assert_same_bits` takes. The device doesn't count, and all NaNs agree.
+
+    Returns:
+        The SHA-256, in hexadecimal.
+    """
     digest, tensors = hashlib.sha256(), _numeric(value)
     if not tensors:
         raise TypeError("value holds no tensor, array or number to hash")

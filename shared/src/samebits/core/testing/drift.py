@@ -17,13 +17,23 @@ from samebits.core.arguments import (
 
 @dataclass(frozen=True)
 class Drift:
-    """With `d = training - rollout` for each token, in float64. Shares are from 0 to 1."""
+    """How far training's log-probs lie from the rollout's, as `drift_report` measures it.
+
+    Below, `d` is `training - rollout` for each token, in float64. Shares are from 0 to 1.
+
+    Attributes:
+        tokens: how many tokens were compared.
+        differing: the share of them whose `d` isn't 0.
+        largest: the largest `abs(d)`.
+        kl: the mean of `exp(d) - 1 - d`, which estimates KL(rollout || training).
+        clipped: the share whose ratio `exp(d)` lies outside PPO's clipping range.
+    """
 
     tokens: int
-    differing: float  # the share with d != 0
-    largest: float  # of |d|
-    kl: float  # the mean of exp(d) - 1 - d, which estimates KL(rollout || training)
-    clipped: float  # the share whose ratio exp(d) lies outside PPO's range
+    differing: float
+    largest: float
+    kl: float
+    clipped: float
 
     def __str__(self) -> str:
         return (

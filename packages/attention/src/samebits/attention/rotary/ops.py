@@ -28,9 +28,10 @@ def rope(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Turns each pair (a, b) of channels into `(a * cos - b * sin, b * cos + a * sin)`.
+    """Applies rotary position embeddings (RoPE) to queries or keys. The result is like x.
 
-    It computes in float32, and has a gradient for x alone.
+    Each pair `(a, b)` of channels becomes `(a * cos - b * sin, b * cos + a * sin)`, computed in
+    float32. Only x gets a gradient.
 
     Args:
         x: `[..., H, D]`, in bfloat16, float16 or float32.

@@ -30,9 +30,18 @@ def project(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The float32 logits `(hidden @ weight.T + bias) * logit_scale`, the same in every batch.
+    """An LM head's float32 logits, `[..., V]`, with the same bits in any batch.
 
+    They are `(hidden @ weight.T + bias) * logit_scale`. Sample from these in the rollout:
     `selected_logprob` of them equals `linear_logprob` on the same backend, bit for bit.
+
+    Args:
+        hidden: `[..., D]` in bfloat16, float16 or float32.
+        weight: `[V, D]` in the same dtype.
+        bias: `[V]`.
+        logit_scale: multiplies the logits.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result. Such a call has no gradient.
     """
     call = checked_projection(hidden, weight, bias, logit_scale, may_be_empty=True)
     shape = (*hidden.shape[:-1], weight.shape[0])
@@ -62,18 +71,19 @@ def linear_logprob(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`selected_logprob(project(hidden, weight, bias), targets)`, without the `[N, V]` logits.
+    """The targets' log-probs straight from hidden states, without storing all the logits.
+
+    It equals `selected_logprob(project(hidden, weight, bias), targets)`. The options not listed
+    here are those of `selected_logprob`.
 
     Args:
         hidden: `[..., D]` in bfloat16, float16 or float32.
         weight: `[V, D]` in the same dtype. With `group`, this rank's rows.
-        targets: integers, `[...]` or `[..., K]` for K tokens a row. The result has this shape.
+        targets: integers, `[...]` or `[..., K]` for K tokens in a row. The result has this shape.
         bias: `[V]`.
         logit_scale: multiplies the logits, before `softcap` and `temperature`.
         allowed: `[..., A]`, the ids that each row's sampler could draw, padded with negative
             numbers. All other logits become `-inf`.
-
-    The other options are those of `selected_logprob`.
     """
     scores = _score(
         hidden,
@@ -116,7 +126,10 @@ def linear_token_stats(
     backend: str | None = None,
     out: TokenStats | None = None,
 ) -> TokenStats:
-    """`linear_logprob`, with each row's entropy, log-sum-exp and sum of p^2 from the same pass."""
+    """`token_stats` straight from hidden states, without storing all the logits.
+
+    The arguments are those of `linear_logprob`, but `out` is a `TokenStats`.
+    """
     scores = _score(
         hidden,
         weight,

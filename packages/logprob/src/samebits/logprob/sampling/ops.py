@@ -28,12 +28,21 @@ _SAMPLE = Op(SAMPLE, "sample", Step("draw", allocate_drawn, check_values))
 
 @dataclass(frozen=True)
 class Sample:
-    """One value a row, with no gradient. `tokens` is int64, and the rest are float32."""
+    """The tokens that `sample` drew, and their log-probs.
+
+    Each tensor has one value for each row, and no gradient. All but `tokens` are float32.
+
+    Attributes:
+        tokens: the ids, in int64.
+        logprob: at the temperature, before any filter.
+        filtered_logprob: under the filtered distribution that the token was drawn from.
+        cutoff: the filters removed exactly the logits below this.
+    """
 
     tokens: Tensor
-    logprob: Tensor  # at the temperature, before any filter
-    filtered_logprob: Tensor  # under the distribution that the token was drawn from
-    cutoff: Tensor  # the filters removed exactly the logits below this
+    logprob: Tensor
+    filtered_logprob: Tensor
+    cutoff: Tensor
 
 
 @fast_path
@@ -56,12 +65,12 @@ def sample(
     `filtered_logprob` those of the same call once the logits below `cutoff` are set to `-inf`.
     A row with a NaN or `+inf`, or with no finite logit, gets the token -1 and NaN for the rest.
 
-    Each option is a number, or a tensor with one value a row. The filters apply in the order below,
-    and keep every token that ties with one that they keep.
+    Each option is a number, or a tensor with one value for each row. The filters apply in the order
+    below, and keep every token that ties with one that they keep.
 
     Args:
         logits: `[..., V]` in float32, bfloat16 or float16.
-        seeds: integers, one a row. Give each sequence its own.
+        seeds: integers, one for each row. Give each sequence its own.
         positions: where each token will stand in its sequence.
         temperature: divides the logits. 0 takes the first largest logit, and scores it at
             temperature 1 with no filter.

@@ -30,7 +30,13 @@ _READ_AGAIN = {
 
 @dataclass(frozen=True)
 class PartialStats:
-    """One shard's share of `token_stats`. `message`, int64 `[..., words]`, is what others need."""
+    """What `partial_stats` has read from one shard of the vocabulary.
+
+    Gather every shard's `message` in any way, and pass them to `merge`.
+
+    Attributes:
+        message: `[..., words]` in int64, all that the other shards need from this one.
+    """
 
     message: Tensor
     _call: Score = field(repr=False)
@@ -82,10 +88,16 @@ def partial_stats(
     inplace_backward: bool = False,
     backend: str | None = None,
 ) -> PartialStats:
-    """Reads the shard of the logits that starts at id `vocab_offset`.
+    """Starts `token_stats` on one shard of the vocabulary, with no process group.
 
-    The other arguments are those of `token_stats`, and the same for every shard. No tensor among
-    them may be changed before `merge`.
+    It reads this rank's logits and exchanges nothing. `PartialStats.merge` gives the result. The
+    arguments not listed here are those of `token_stats`, and the same for every shard. No tensor
+    among them may be changed before `merge`.
+
+    Args:
+        logits: `[..., width]`, this shard's columns.
+        targets: ids in the whole vocabulary.
+        vocab_offset: the id of this shard's first column.
     """
     check_logits(logits, sharded=True)
     refuse_dtensor("logits", logits)
