@@ -192,6 +192,7 @@ def shifted(x, elements):
     ("name", "change", "error", "text"),
     [
         ("states", lambda x: x[:2], ValueError, r"\['states'\] must have shape \[3, 2, 16, 8\]"),
+        ("states", torch._neg_view, ValueError, "lazily negated view"),
         ("states", lambda x: x.half(), TypeError, r"\['states'\] must have dtype"),
         ("states", lambda x: x.to("meta"), ValueError, r"\['states'\] must be on cpu"),
         ("states", lambda x: x.mT.contiguous().mT, ValueError, "contiguous within a slot"),

@@ -31,6 +31,7 @@ PACKED = {"x": X.flatten(0, 1)}
         ({"state": ZEROS(2, 8, 3).half()}, TypeError, "state must have the dtype of x"),
         ({"state": ZEROS(8, 3).expand(2, 8, 3)}, ValueError, "state overlaps itself"),
         ({"state": ZEROS(2, 8, 3, requires_grad=True)}, ValueError, "state is written in place"),
+        ({"state": torch._neg_view(ZEROS(2, 8, 3))}, ValueError, "state .* lazily negated view"),
         ({"state": None, "slots": torch.arange(2)}, ValueError, "slots needs a state"),
         ({"slots": torch.arange(3)}, ValueError, r"slots must have shape \[2\]"),
         ({"slots": torch.tensor([0, 2])}, ValueError, r"slots must be in \[0, 2\), or -1"),

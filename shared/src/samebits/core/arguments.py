@@ -61,6 +61,14 @@ def refuse_dtensor(name: str, value: Tensor, when_local: str = _ON_A_SHARD) -> N
         )
 
 
+def check_mutable(name: str, value: Tensor) -> None:
+    """For an input that the call writes. A lazily negated view would be written in a copy."""
+    if value.requires_grad:
+        raise ValueError(f"{name} is written in place, so it can't require a gradient")
+    if not torch.compiler.is_compiling() and value.is_neg():
+        raise ValueError(f"{name} is written in place, so it can't be a lazily negated view")
+
+
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], note: str = "") -> None:
     """`note` follows the expected shape in the error."""
     if value.shape != shape:

@@ -1,13 +1,14 @@
 """The public functions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from samebits.core.fast_path import fast_path
 from samebits.core.outputs import check_out
 from samebits.linattn.cache import Slots, StateCache, checked_append
-from samebits.linattn.checks import Tokens, checked_call
+from samebits.linattn.calls import Attend
+from samebits.linattn.checks import checked_call
 from samebits.linattn.steps import APPEND, ATTEND
 
 
@@ -95,13 +96,9 @@ def gdn(
         backend: "cuda", "triton" or "reference". None takes the fastest.
         out: where to write the output. Such a call has no gradient.
     """
-    return _run(
+    call = checked_call(
         "gdn",
         (q, k, v, g, beta, None),
-        cache,
-        slots,
-        backend,
-        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -117,6 +114,7 @@ def gdn(
         save_states=save_states,
         validate=validate,
     )
+    return _run("gdn", call, v, cache, slots, backend, out)
 
 
 @fast_path
@@ -154,13 +152,9 @@ def kda(
         g: `[B, T, HV, K]`, the logarithm of the decay.
         dt_bias: `[HV, K]` or `[HV * K]`.
     """
-    return _run(
+    call = checked_call(
         "kda",
         (q, k, v, g, beta, None),
-        cache,
-        slots,
-        backend,
-        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -176,6 +170,7 @@ def kda(
         save_states=save_states,
         validate=validate,
     )
+    return _run("kda", call, v, cache, slots, backend, out)
 
 
 @fast_path
@@ -213,13 +208,9 @@ def gdn2(
         b: `[B, T, HV, K]`, the erase gate.
         w: `[B, T, HV, V]`, the write gate.
     """
-    return _run(
+    call = checked_call(
         "gdn2",
         (q, k, v, g, b, w),
-        cache,
-        slots,
-        backend,
-        out,
         cu_seqlens=cu_seqlens,
         scale=scale,
         initial_state=initial_state,
@@ -233,18 +224,20 @@ def gdn2(
         save_states=save_states,
         validate=validate,
     )
+    return _run("gdn2", call, v, cache, slots, backend, out)
 
 
 def _run(
     rule: str,
-    tokens: Tokens,
+    call: Attend,
+    v: Tensor,
     cache: StateCache | None,
     slots: Slots | None,
     backend: str | None,
     out: Tensor | None,
-    **options: Any,
 ) -> Result:
-    call, v, checkpoints = checked_call(rule, tokens, **options), tokens[2], None
+    """`v` is the caller's, which may lack the batch dimension of the call's."""
+    checkpoints = None
     if out is not None:
         check_out(out, v.shape, v.dtype, v.device)
     given = () if out is None else (out,)

@@ -10,6 +10,7 @@ from samebits.core.arguments import (
     check_choice,
     check_dtype,
     check_integer,
+    check_mutable,
     check_plain_tensor,
     check_shape,
 )
@@ -98,6 +99,7 @@ def pools_in(buffers: Any, layout: Layout, slots: int, device: torch.device) -> 
     """Checks the caller's buffers against `buffer_layout`, and returns views of them."""
     check_pools("buffers", buffers, layout, slots, device)
     for name, buffer in buffers.items():
+        check_mutable(f"buffers[{name!r}]", buffer.detach())
         if not buffer[0].is_contiguous():
             raise ValueError(
                 f"buffers[{name!r}] must be contiguous within a slot, got strides {buffer.stride()}"

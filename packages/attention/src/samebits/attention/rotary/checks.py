@@ -9,6 +9,7 @@ from samebits.core.arguments import (
     FLOATS,
     INDICES,
     check_flag,
+    check_mutable,
     check_plain_tensor,
     check_same_dtype,
     check_same_shape,
@@ -66,10 +67,7 @@ def _check_pool(name: str, pool: Any, k: Any) -> None:
         raise ValueError(
             f"{name} must be [P, page_size, {k.shape[-2]}, {k.shape[-1]}], got {list(pool.shape)}"
         )
-    if pool.requires_grad:
-        raise ValueError(f"{name} is written in place, so it can't require a gradient")
-    if not torch.compiler.is_compiling() and pool.is_neg():
-        raise ValueError(f"{name} is written in place, so it can't be a lazily negated view")
+    check_mutable(name, pool)
 
 
 def check_write(call: Write) -> None:

@@ -10,6 +10,7 @@ from samebits.core.arguments import (
     INDICES,
     check_choice,
     check_flag,
+    check_mutable,
     check_plain_tensor,
     check_same_dtype,
     check_shape,
@@ -103,8 +104,7 @@ def _check_state(call: Convolve) -> None:
         raise ValueError(
             f"state must have a slot for each of the {sequences} sequences, got {state.shape[0]}"
         )
-    if state.requires_grad:
-        raise ValueError("state is written in place and has no gradient, but it requires one")
+    check_mutable("state", state)
 
 
 def _check_writable(state: Tensor) -> None:
