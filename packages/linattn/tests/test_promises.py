@@ -28,7 +28,9 @@ def test_promise_for_channel_gates(promise, name, backend, device):
     promise(SUITE.case(name), device)
 
 
-@pytest.mark.parametrize("promise", promises.UNDER_COMPILERS)
+@pytest.mark.parametrize(
+    "promise", [promises.compiling_changes_nothing, promises.exporting_changes_nothing]
+)
 def test_each_backend_under_a_compiler(promise, backend, device):
-    """The shared test takes only the default backend, and here each has its own bits."""
+    """Each has its own bits. The number of compilations doesn't depend on the backend."""
     promise(SUITE.case("gdn fused"), device)

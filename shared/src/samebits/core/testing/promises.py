@@ -226,11 +226,11 @@ def a_third_call_skips_the_checks(case: Case, device: torch.device) -> None:
 
 
 def out_receives_the_result(case: Case, device: torch.device) -> None:
-    """For a function that takes `out=`. Each call is made thrice, to reach the fast path."""
+    """For a function that takes `out=`."""
     inputs = case.inputs_on(device)
     with torch.no_grad():
         expected = tensors_of(case.run(**inputs))[0]
-        for view in (torch.clone, _at_odd_offset, _with_gaps, _transposed) * 3:
+        for view in (torch.clone, _at_odd_offset, _with_gaps, _transposed) * _repeats(device):
             out = view(_poisoned(expected, *expected.shape))
             version = out._version
             assert tensors_of(case.run(**inputs, out=out))[0] is out
@@ -252,7 +252,7 @@ def a_bad_out_is_named(case: Case, device: torch.device) -> None:
     with torch.inference_mode():
         inference_only = out.clone()
     with torch.no_grad():
-        for _ in range(3):  # the fast path must refuse them too
+        for _ in range(_repeats(device)):  # the fast path must refuse them too
             case.run(**inputs, out=out)
         for kind, text, bad in (
             (ValueError, "out must have the result's shape", out[None]),
@@ -310,6 +310,11 @@ def _compiled(case: Case, **options: Any) -> Callable[..., Any]:
     torch.compiler.reset()
     module = torch.compile(_Module(case), fullgraph=True, **options)
     return lambda **inputs: module(inputs)
+
+
+def _repeats(device: torch.device) -> int:
+    """A third call reaches the fast path, which only a GPU has."""
+    return 3 if device.type == "cuda" else 1
 
 
 def _mapped(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
