@@ -28,6 +28,7 @@ def install_shim() -> None:
     _sum_dots_in_order()
     interpreter.ReduceOps.sum = _sum_keeping_negative_zero
     _type_comparisons_as_booleans()
+    _count_histograms_in_int32()
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
     _wrap_launches()
@@ -84,6 +85,16 @@ def _type_comparisons_as_booleans() -> None:
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     InterpreterBuilder.binary_op = typed_binary_op
+
+
+def _count_histograms_in_int32() -> None:
+    """Triton 3.5 holds the counts as int64, and storing them overruns an int32 tensor."""
+    histogram = InterpreterBuilder.create_histogram
+
+    def narrow_histogram(self: Any, *arguments: Any) -> Any:
+        return TensorHandle(histogram(self, *arguments).data.astype(np.int32), tl.int32)
+
+    InterpreterBuilder.create_histogram = narrow_histogram
 
 
 def _round_bfloat16_to_nearest() -> None:
