@@ -35,7 +35,9 @@ def adaln(
     validate: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(x) * (1 + scale) + shift` and the gate, from one table that holds all three.
+    """A diffusion transformer's adaptive LayerNorm, from one tensor of shift, scale and gate.
+
+    Use `modulate` where those are separate tensors.
 
     Args:
         x: `[B, S, H]` in float32, bfloat16 or float16.
@@ -52,12 +54,15 @@ def adaln(
             them one at a time; "tiled" is faster.
         validate: on a GPU, wait and raise for a bad index; else its token's results are NaN.
         backend: "cuda", "triton" or "reference". None takes the fastest.
+
+    Returns:
+        `(y, gate)`. y is `layer_norm(x) * (1 + scale) + shift`, in x's shape and dtype. The gate is
+            for the residual update that follows.
     """
     checks.check_tokens("x", x)
     index = checks.checked_index(index, x)
     modulation = sublayer_of(modulation, x, sublayer)
-    checks.check_orders(rounding, grad_order)
-    options = ("layer", checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options("layer", eps, rounding, grad_order, validate)
     if modulation.ndim == 4:
         shift, scale, gate = modulation.unbind(2)
         rows = arranged(x, index, {"scale": scale, "shift": shift}, within="modulation's ")
@@ -84,7 +89,10 @@ def modulate(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`norm(x) * weight * (1 + scale[row]) + shift[row]`, in x's type. Other options are `adaln`'s.
+    """Normalises x, then scales and shifts it by rows that depend on the sample or the token.
+
+    The result is `norm(x) * weight * (1 + scale[row]) + shift[row]`, in x's shape and dtype. The
+    options not listed here are those of `adaln`.
 
     Args:
         x: `[B, S, H]`. It and each other tensor may be float32, bfloat16 or float16.
@@ -100,8 +108,7 @@ def modulate(
     tables = {"scale": scale} if shift is None else {"scale": scale, "shift": shift}
     rows = arranged(x, index, tables)
     checks.check_norm(norm, weight, x)
-    checks.check_orders(rounding, grad_order)
-    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options(norm, eps, rounding, grad_order, validate)
     call = rows.call(x, None, weight, index, options)
     return rows.joined(_modulate(call, backend).y, x)
 
@@ -118,16 +125,20 @@ def gated_residual(
     validate: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """`residual + gate[row] * branch`, in the residual's type.
+    """Adds a gated branch to the residual stream: `residual + gate[row] * branch`.
 
-    `residual` and `branch` are `[B, S, H]`. `gate` and `index` choose rows as in `modulate`.
+    The result has the residual's shape and dtype. The options are those of `adaln`.
+
+    Args:
+        residual, branch: `[B, S, H]`, each in float32, bfloat16 or float16.
+        gate: in any of the shapes of `modulate`'s scale.
+        index: each token's row of the gate, as in `modulate`.
     """
     checks.check_tokens("residual", residual)
     checks.check_branch(branch, residual)
     index = checks.checked_index(index, residual)
     rows = arranged(residual, index, {"gate": gate})
-    checks.check_orders(rounding, grad_order)
-    options = (None, 0.0, rounding, grad_order, bool(validate))
+    options = checks.checked_options(None, None, rounding, grad_order, validate)
     call = rows.call(residual, branch, None, index, options)
     return rows.joined(_gated_residual(call, backend).updated, residual)
 
@@ -149,9 +160,14 @@ def gated_residual_modulate(
     validate: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x = gated_residual(residual, branch, gate)` and `modulate(x, scale, shift)` in one pass.
+    """`gated_residual` and then `modulate`, in one pass and with the arguments of both.
 
-    Both results and all gradients have the bits of the two calls. The tables have the same rows.
+    Both results and all gradients have the bits of the two calls. The gate, scale and shift must
+    have the same rows.
+
+    Returns:
+        `(x, y)`, where `x = gated_residual(residual, branch, gate)` and
+            `y = modulate(x, scale, shift)`.
     """
     checks.check_tokens("residual", residual)
     checks.check_branch(branch, residual)
@@ -159,8 +175,7 @@ def gated_residual_modulate(
     tables = {"gate": gate, "scale": scale} | ({} if shift is None else {"shift": shift})
     rows = arranged(residual, index, tables)
     checks.check_norm(norm, weight, residual)
-    checks.check_orders(rounding, grad_order)
-    options = (norm, checks.checked_eps(eps), rounding, grad_order, bool(validate))
+    options = checks.checked_options(norm, eps, rounding, grad_order, validate)
     call = rows.call(residual, branch, weight, index, options)
     out = _gated_residual_modulate(call, backend)
     return rows.joined(out.updated, residual), rows.joined(out.y, residual)

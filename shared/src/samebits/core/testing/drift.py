@@ -6,18 +6,34 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_number, check_tensor
+from samebits.core.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_number,
+    check_same_shape,
+    check_tensor,
+)
 
 
 @dataclass(frozen=True)
 class Drift:
-    """With `d = training - rollout` for each token, in float64. Shares are from 0 to 1."""
+    """How far training's log-probs lie from the rollout's, as `drift_report` measures it.
+
+    Below, `d` is `training - rollout` for each token, in float64. Shares are from 0 to 1.
+
+    Attributes:
+        tokens: how many tokens were compared.
+        differing: the share of them whose `d` isn't 0.
+        largest: the largest `abs(d)`.
+        kl: the mean of `exp(d) - 1 - d`, which estimates KL(rollout || training).
+        clipped: the share whose ratio `exp(d)` lies outside PPO's clipping range.
+    """
 
     tokens: int
-    differing: float  # the share with d != 0
-    largest: float  # of |d|
-    kl: float  # the mean of exp(d) - 1 - d, which estimates KL(rollout || training)
-    clipped: float  # the share whose ratio exp(d) lies outside PPO's range
+    differing: float
+    largest: float
+    kl: float
+    clipped: float
 
     def __str__(self) -> str:
         return (
@@ -48,10 +64,8 @@ def drift_report(
     if mask is not None:
         check_tensor("mask", mask, (torch.bool, *INTEGERS, *floats))
     for name, tensor in (("training", training), ("mask", mask)):
-        if tensor is not None and tensor.shape != rollout.shape:
-            raise ValueError(
-                f"{name} must have rollout's shape, {list(rollout.shape)}, got {list(tensor.shape)}"
-            )
+        if tensor is not None:
+            check_same_shape(name, tensor, "rollout", rollout)
     bounds = clip if isinstance(clip, tuple | list) else (clip, clip)
     if len(bounds) != 2:
         raise ValueError(f"clip must be a number or a pair, got {clip!r}")

@@ -1,4 +1,4 @@
-"""The head's public functions and their gradients."""
+"""The head's public functions."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,22 +6,14 @@ import torch
 from torch import Tensor
 
 from samebits.core.fast_path import fast_path
-from samebits.core.op import Backward, Gradient, Op, Step
 from samebits.core.outputs import check_out
-from samebits.logprob.calls import Scores, shard_span
+from samebits.logprob.calls import Scores
 from samebits.logprob.checks import checked_call, checked_out, checked_targets
-from samebits.logprob.linear import calls
+from samebits.logprob.linear import calls, steps
 from samebits.logprob.linear.calls import (
-    LINEAR,
-    Grads,
     Head,
-    HeadGrad,
-    Logits,
-    Project,
-    ProjectGrad,
 )
-from samebits.logprob.linear.checks import check_values, checked_allowed, checked_projection
-from samebits.logprob.message import local_targets
+from samebits.logprob.linear.checks import checked_allowed, checked_projection
 from samebits.logprob.stats import TokenStats, stats_of
 
 if TYPE_CHECKING:
@@ -38,16 +30,25 @@ def project(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The float32 logits `(hidden @ weight.T + bias) * logit_scale`, the same in every batch.
+    """An LM head's float32 logits, `[..., V]`, with the same bits in any batch.
 
+    They are `(hidden @ weight.T + bias) * logit_scale`. Sample from these in the rollout:
     `selected_logprob` of them equals `linear_logprob` on the same backend, bit for bit.
+
+    Args:
+        hidden: `[..., D]` in bfloat16, float16 or float32.
+        weight: `[V, D]` in the same dtype.
+        bias: `[V]`.
+        logit_scale: multiplies the logits.
+        backend: "cuda", "triton" or "reference". None takes the fastest.
+        out: where to write the result. Such a call has no gradient.
     """
     call = checked_projection(hidden, weight, bias, logit_scale, may_be_empty=True)
     shape = (*hidden.shape[:-1], weight.shape[0])
     if out is None:
-        return _project(call, backend).logits.view(shape)
+        return steps.project(call, backend).logits.view(shape)
     check_out(out, shape, torch.float32, hidden.device)
-    return _project(call, backend, (out,)).logits
+    return steps.project(call, backend, (out,)).logits
 
 
 @fast_path
@@ -70,18 +71,19 @@ def linear_logprob(
     backend: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`selected_logprob(project(hidden, weight, bias), targets)`, without the `[N, V]` logits.
+    """The targets' log-probs straight from hidden states, without storing all the logits.
+
+    It equals `selected_logprob(project(hidden, weight, bias), targets)`. The options not listed
+    here are those of `selected_logprob`.
 
     Args:
         hidden: `[..., D]` in bfloat16, float16 or float32.
         weight: `[V, D]` in the same dtype. With `group`, this rank's rows.
-        targets: integers, `[...]` or `[..., K]` for K tokens a row. The result has this shape.
+        targets: integers, `[...]` or `[..., K]` for K tokens in a row. The result has this shape.
         bias: `[V]`.
         logit_scale: multiplies the logits, before `softcap` and `temperature`.
         allowed: `[..., A]`, the ids that each row's sampler could draw, padded with negative
             numbers. All other logits become `-inf`.
-
-    The other options are those of `selected_logprob`.
     """
     scores = _score(
         hidden,
@@ -124,7 +126,10 @@ def linear_token_stats(
     backend: str | None = None,
     out: TokenStats | None = None,
 ) -> TokenStats:
-    """`linear_logprob`, with each row's entropy, log-sum-exp and sum of p^2 from the same pass."""
+    """`token_stats` straight from hidden states, without storing all the logits.
+
+    The arguments are those of `linear_logprob`, but `out` is a `TokenStats`.
+    """
     scores = _score(
         hidden,
         weight,
@@ -195,84 +200,13 @@ def _score(
         weight=call.weight.detach(),
         bias=None if call.bias is None else call.bias.detach(),
     )
-    messages = _summarize(detached, backend).message[None]
+    messages = steps.summarize(detached, backend).message[None]
     if group is not None:
         messages = exchange.gathered(messages, group)
-    scores = _merge(call._replace(messages=messages), backend, given)
+    scores = steps.merge(call._replace(messages=messages), backend, given)
     if given:
         return scores
     entropy, logsumexp, sum_p_squared = (
         None if values is None else values.view(hidden.shape[:-1]) for values in scores[1:4]
     )
     return Scores(scores.logprob.view(targets.shape), entropy, logsumexp, sum_p_squared, None)
-
-
-def _project_gradients(backward: Backward[Project, Logits]) -> dict[str, Tensor | None]:
-    call, upstream = backward.call, backward.grads.logits
-    grads: Grads = backward.run(
-        ProjectGrad(call.hidden, call.weight, upstream, call.logit_scale, *_needs(backward))
-    )
-    hidden = None if grads.hidden is None else grads.hidden.to(call.hidden.dtype)
-    return grads._replace(hidden=hidden)._asdict()
-
-
-def _head_gradients(backward: Backward[Head, Scores]) -> dict[str, Tensor | None]:
-    call, span = backward.call, shard_span(calls.as_score(backward.call))
-    assert backward.out.state is not None
-    grad_logprob, grad_entropy, grad_logsumexp, grad_squares = (
-        None if grad is None else (grad * call.logit_scale).contiguous()
-        for grad in backward.grads[:4]
-    )
-    grads: Grads = backward.run(
-        HeadGrad(
-            call.hidden,
-            call.weight,
-            call.bias,
-            call.logit_scale,
-            None if call.allowed is None else call.allowed - span.start,
-            local_targets(call.targets, call.ignore_index, span.start),
-            backward.out.state,
-            grad_logprob,
-            grad_entropy,
-            grad_logsumexp,
-            grad_squares,
-            call.softcap,
-            span.width,
-            *_needs(backward),
-        )
-    )
-    hidden = grads.hidden
-    if hidden is not None and call.group_name is not None:
-        from samebits.logprob.shards.exchange import sum_in_rank_order
-
-        hidden = sum_in_rank_order(hidden, call.hidden.dtype, call.group_name, call.ranks)
-    return grads._replace(hidden=None if hidden is None else hidden.to(call.hidden.dtype))._asdict()
-
-
-def _needs(backward: Backward[Any, Any]) -> tuple[bool, bool, bool]:
-    return "hidden" in backward.needs, "weight" in backward.needs, "bias" in backward.needs
-
-
-_project = Op(
-    LINEAR,
-    "project",
-    Step("project", calls.allocate_logits),
-    Gradient(
-        Step("project_backward", calls.allocate_project_grads),
-        _project_gradients,
-        saves=("hidden", "weight"),
-    ),
-)
-# As for a shard of logits, the second step reads only messages, but carries the gradient.
-_summarize = Op(LINEAR, "linear_partial_stats", Step("summarize", calls.allocate_message))
-_merge = Op(
-    LINEAR,
-    "linear_logprob",
-    Step("merge", calls.allocate_scores, check_values),
-    Gradient(
-        Step("score_backward", calls.allocate_head_grads),
-        _head_gradients,
-        saves=("hidden", "weight", "bias", "allowed", "targets", "state"),
-        constants=("state",),
-    ),
-)

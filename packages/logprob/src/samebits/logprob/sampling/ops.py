@@ -5,12 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits.core.arguments import (
+    check_flag,
+    refuse_dtensor,
+)
 from samebits.core.fast_path import fast_path
 from samebits.core.op import Op, Step
-from samebits.core.outputs import check_out
-from samebits.logprob.checks import check_logits
+from samebits.core.several_outputs import checked_out_fields
+from samebits.logprob.checks import WHOLE_ROWS, check_logits
 from samebits.logprob.contract import MAX_SCALE
-from samebits.logprob.sampling.calls import RESULT_DTYPES, Draw, Drawn, allocate_drawn
+from samebits.logprob.sampling.calls import RESULT_DTYPES, Draw, allocate_drawn
 from samebits.logprob.sampling.checks import (
     check_values,
     float_option,
@@ -24,12 +28,21 @@ _SAMPLE = Op(SAMPLE, "sample", Step("draw", allocate_drawn, check_values))
 
 @dataclass(frozen=True)
 class Sample:
-    """One value a row, with no gradient. `tokens` is int64, and the rest are float32."""
+    """The tokens that `sample` drew, and their log-probs.
+
+    Each tensor has one value for each row, and no gradient. All but `tokens` are float32.
+
+    Attributes:
+        tokens: the ids, in int64.
+        logprob: at the temperature, before any filter.
+        filtered_logprob: under the filtered distribution that the token was drawn from.
+        cutoff: the filters removed exactly the logits below this.
+    """
 
     tokens: Tensor
-    logprob: Tensor  # at the temperature, before any filter
-    filtered_logprob: Tensor  # under the distribution that the token was drawn from
-    cutoff: Tensor  # the filters removed exactly the logits below this
+    logprob: Tensor
+    filtered_logprob: Tensor
+    cutoff: Tensor
 
 
 @fast_path
@@ -52,12 +65,12 @@ def sample(
     `filtered_logprob` those of the same call once the logits below `cutoff` are set to `-inf`.
     A row with a NaN or `+inf`, or with no finite logit, gets the token -1 and NaN for the rest.
 
-    Each option is a number, or a tensor with one value a row. The filters apply in the order below,
-    and keep every token that ties with one that they keep.
+    Each option is a number, or a tensor with one value for each row. The filters apply in the order
+    below, and keep every token that ties with one that they keep.
 
     Args:
         logits: `[..., V]` in float32, bfloat16 or float16.
-        seeds: integers, one a row. Give each sequence its own.
+        seeds: integers, one for each row. Give each sequence its own.
         positions: where each token will stand in its sequence.
         temperature: divides the logits. 0 takes the first largest logit, and scores it at
             temperature 1 with no filter.
@@ -69,8 +82,7 @@ def sample(
         out: where to write the result.
     """
     check_logits(logits)
-    if hasattr(logits, "device_mesh"):
-        raise TypeError("logits must be a plain tensor, got a DTensor: sample needs whole rows")
+    refuse_dtensor("logits", logits, WHOLE_ROWS)
     call = Draw(
         logits.detach() if logits.requires_grad else logits,
         integer_rows("seeds", seeds, logits),
@@ -80,7 +92,7 @@ def sample(
         *float_option("top_p", 1.0 if top_p is None else top_p, logits, 1.0),
         *float_option("min_p", 0.0 if min_p is None else min_p, logits, 1.0),
         top_k is not None or top_p is not None or min_p is not None,
-        bool(validate),
+        check_flag("validate", validate),
     )
     return Sample(*_SAMPLE(call, backend, _checked_out(out, logits)))
 
@@ -88,9 +100,5 @@ def sample(
 def _checked_out(out: Any, logits: Tensor) -> tuple[Tensor, ...]:
     if out is None:
         return ()
-    if not isinstance(out, Sample):
-        raise TypeError(f"out must be a Sample, got {type(out).__name__}")
-    given = tuple(getattr(out, name) for name in Drawn._fields)
-    for name, tensor, dtype in zip(Drawn._fields, given, RESULT_DTYPES, strict=True):
-        check_out(tensor, logits.shape[:-1], dtype, logits.device, f"out.{name}")
-    return given
+    layouts = [(logits.shape[:-1], dtype) for dtype in RESULT_DTYPES]
+    return checked_out_fields(out, Sample, layouts, logits.device)
