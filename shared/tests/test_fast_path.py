@@ -1,17 +1,23 @@
 """The fast path, on a stand-in for an extension that reads and writes through addresses."""
 
 import ctypes
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
-from samebits.core import QualificationError, cuda, plan, strict, trace, use_backend
+from samebits.core import QualificationError, cuda, plan, recording, strict, trace, use_backend
 from samebits.core import fast_path as module
 from samebits.core.fast_path import fast_path
-from samebits.core.op import Op, Step
+from samebits.core.op import Gradient, Op, Step
 
 
 def floats_at(address, count):
@@ -35,22 +41,34 @@ def launcher(arguments, device, stream, recording):
     multiply(*(x.data_ptr() for x in tensors), count)
 
 
-@pytest.fixture
-def product(toy, monkeypatch):
-    """`.run(x, other, then)` is a decorated function, and `.full` counts its full runs."""
+def launch_product(x, other, y):
+    cuda.launch(launcher, x, x=x, other=other, y=y, count=x.numel())
 
-    def kernel(call, out):
-        x, other = call.x.contiguous(), call.other.contiguous()
-        cuda.launch(launcher, x, x=x, other=other, y=out.y, count=x.numel())
+
+@pytest.fixture
+def backend_state(toy, monkeypatch):
+    """The toy's CUDA backend launches. `.fills` counts the steps that ran its Python."""
+
+    def fill(call, out):
+        state.fills += 1
+        state.kernel(call.x.contiguous(), call.other.contiguous(), out.y)
+
+    state = SimpleNamespace(fills=0, kernel=launch_product)
+    monkeypatch.setattr("samebits.toy.cuda.multiply", fill)
+    monkeypatch.setattr("samebits.core.dispatch.why_unavailable", lambda *_: None)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)  # the CPU's index
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(plan, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
+    return state
+
+
+@pytest.fixture
+def product(toy, backend_state, monkeypatch):
+    """`.run(x, other, then)` is a decorated function, and `.full` counts its full runs."""
 
     def allocate(call: toy.Product, *given: torch.Tensor) -> toy.Result:
         return toy.Result(*given) if given else toy.allocate(call)
 
-    monkeypatch.setattr("samebits.toy.cuda.multiply", kernel)
-    monkeypatch.setattr("samebits.core.dispatch.why_unavailable", lambda *_: None)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-    monkeypatch.setattr(plan, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(toy._square, "step", Step("multiply", allocate))
     state = SimpleNamespace(full=0, after=lambda y: y)
 
@@ -185,3 +203,206 @@ def test_ever_new_signatures_take_bounded_memory(product, monkeypatch):
 def test_one_op_name_is_registered_once(toy):
     with pytest.raises(ValueError, match="samebits::toy_square is already registered"):
         Op(toy.TOY, "toy_square", toy.STEP)
+
+
+@cache
+def differentiable_product(toy):
+    """`x * other`, with a gradient for x."""
+
+    def rule(backward):
+        return {"x": backward.run(toy.Product(backward.grads.y, backward.call.other)).y}
+
+    return Op(toy.TOY, "toy_product", toy.STEP, Gradient(toy.STEP, rule, saves=("other",)))
+
+
+@pytest.fixture
+def training(toy, backend_state):
+    """`.run(x, other)` is a decorated function, and `.warm()` plans both of its steps."""
+    state = backend_state
+    state.op = differentiable_product(toy)
+    state.run = fast_path(lambda x, other: state.op(toy.Product(x, other)).y)
+
+    def warm():
+        for _ in range(2):
+            state.run(leaf(0, 0), vector(0, 0)).backward(vector(0, 0))
+        state.fills = 0
+
+    state.warm = warm
+    return state
+
+
+def leaf(*values):
+    return vector(*values).requires_grad_()
+
+
+def result_and_gradient(run, upstream=None):
+    x = leaf(1, 2)
+    y = run(x, vector(3, 4))
+    y.backward(vector(5, 6) if upstream is None else upstream)
+    return y.tolist(), x.grad.tolist()
+
+
+EXPECTED = ([3, 8], [15, 24])
+
+
+def test_a_third_call_with_a_gradient_runs_neither_step_in_python(training):
+    results = [(result_and_gradient(training.run), training.fills) for _ in range(4)]
+    assert results == [(EXPECTED, fills) for fills in (2, 4, 4, 4)]
+
+
+@pytest.mark.parametrize(
+    ("upstream", "gradient", "fills"),
+    [
+        (vector(5).expand(2), [15, 20], 3),
+        (vector(5, 0, 6, 0)[::2], [15, 24], 3),
+        (vector(0, 5, 6)[1:], [15, 24], 2),  # misaligned, so it gets a plan of its own
+        (torch._neg_view(vector(-5, -6)), [15, 24], 0),
+    ],
+)
+def test_a_gradient_in_another_layout_is_not_misread(training, upstream, gradient, fills):
+    training.warm()
+    for _ in range(3):
+        assert result_and_gradient(training.run, upstream) == ([3, 8], gradient)
+    assert training.fills == fills
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_by_plan(training, reentrant):
+    def run(x, other):
+        return checkpoint(training.run, x, other, use_reentrant=reentrant)
+
+    for _ in range(3):
+        training.fills = 0
+        assert result_and_gradient(run) == EXPECTED
+    assert training.fills == 0
+
+
+@pytest.mark.parametrize(
+    ("unpack", "fills"), [(torch.clone, 0), (lambda x: x.repeat_interleave(2)[::2], 1)]
+)
+def test_a_planned_backward_reads_what_a_hook_returns(training, unpack, fills):
+    training.warm()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x * 2, unpack):
+        assert result_and_gradient(training.run) == ([3, 8], [30, 48])
+    assert training.fills == fills
+
+
+def test_a_planned_call_notices_that_a_saved_tensor_has_changed(training):
+    training.warm()
+    y = training.run(leaf(1, 2), other := vector(3, 4))
+    other.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(vector(5, 6))
+    assert training.fills == 0
+
+
+def test_a_planned_result_may_be_changed_in_place(training):
+    training.warm()
+    assert result_and_gradient(lambda *x: training.run(*x).mul_(2)) == ([6, 16], [30, 48])
+    assert training.fills == 0
+
+
+def test_a_planned_backward_refuses_a_second_order(training):
+    for _ in range(3):
+        training.fills, x = 0, leaf(1, 2)
+        y = training.run(x, vector(3, 4))
+        (grad,) = torch.autograd.grad(y, x, leaf(5, 6), create_graph=True)
+        assert grad.tolist() == [15, 24]
+        with pytest.raises(RuntimeError, match="no second-order gradients"):
+            grad.sum().backward()
+    assert training.fills == 0
+
+
+def test_planned_steps_are_traced_and_strict_and_follow_the_backend(training):
+    training.warm()
+    with trace() as records:
+        y = training.run(leaf(1, 2), vector(3, 4))
+    with strict():  # backward goes where its forward went
+        y.backward(vector(5, 6))
+    assert [(x.direction, x.backend) for x in records] == [
+        ("forward", "cuda"),
+        ("backward", "cuda"),
+    ]
+    with strict(), pytest.raises(QualificationError):
+        training.run(leaf(1, 2), vector(3, 4))
+    with use_backend("reference"), mock.patch.object(plan.Plan, "run", side_effect=AssertionError):
+        assert result_and_gradient(training.run) == EXPECTED
+    assert training.fills == 0
+
+
+def test_a_planned_step_still_checks_values(training, monkeypatch):
+    def check_values(call):
+        if call.other.min() < 0:
+            raise ValueError("other is negative")
+
+    monkeypatch.setattr(training.op, "step", replace(training.op.step, check_values=check_values))
+    training.warm()
+    assert (result_and_gradient(training.run), training.fills) == (EXPECTED, 0)
+    with pytest.raises(ValueError, match="other is negative"):
+        training.run(leaf(1, 2), vector(3, -4))
+
+
+def test_a_compiled_function_takes_no_plan(training, toy):
+    training.warm()
+    op = training.op
+    torch.compiler.reset()
+    run = torch.compile(lambda *x: op(toy.Product(*x)).y, fullgraph=True, backend="aot_eager")
+    assert (result_and_gradient(run), training.fills) == (EXPECTED, 2)
+
+
+def test_threads_share_the_plans_of_steps(training):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(result_and_gradient, [training.run] * 40))
+    assert results == [EXPECTED] * 40
+    training.warm()
+    assert (result_and_gradient(training.run), training.fills) == (EXPECTED, 0)
+
+
+def test_recordings_in_two_threads_leave_no_mode_behind():
+    """Autograd has a thread for each GPU. The first recording to begin is here the first to end."""
+    begun, may_end = threading.Event(), threading.Event()
+
+    def record():
+        with recording.Recorder([]):
+            begun.set()
+            may_end.wait()
+
+    thread = threading.Thread(target=record)
+    with recording.Recorder([]):
+        thread.start()
+        begun.wait()
+    may_end.set()
+    thread.join()
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_a_backend_that_launches_unseen_is_never_cut_short(training):
+    """As the 0.1.0 operators do, while another thread's launches make them worth recording."""
+
+    def kernel(x, other, y):
+        recording.launch_count += 1
+        multiply(x.data_ptr(), other.data_ptr(), y.data_ptr(), x.numel())
+
+    training.kernel = kernel
+    training.warm()
+    assert (result_and_gradient(training.run), training.fills) == (EXPECTED, 2)
+
+
+@pytest.mark.parametrize(("spare_bytes", "held"), [(16, [False, True]), (15, [False] * 3)])
+def test_a_step_keeps_its_freed_workspace_only_if_that_is_small(
+    training, monkeypatch, spare_bytes, held
+):
+    def kernel(x, other, y):
+        workspace = torch.empty_like(x)
+        launch_product(x, other, workspace)
+        first = weakref.ref(workspace)
+        del workspace
+        launch_product(x, other, torch.empty_like(x))
+        seen.append(first() is not None)
+        launch_product(x, other, y)
+
+    training.kernel, seen = kernel, []
+    monkeypatch.setattr(module, "_STEP_SPARE_BYTES", spare_bytes)
+    for _ in range(3):
+        assert training.run(leaf(1, 2), vector(3, 4)).tolist() == [3, 8]
+    assert seen == held

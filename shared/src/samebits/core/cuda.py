@@ -33,7 +33,7 @@ def launch(launcher: Callable[..., T], on: Tensor, /, **arguments: Any) -> T:
     device, recorder = on.get_device(), recording.current()
     recording.launch_count += 1
     stream = torch._C._cuda_getCurrentRawStream(device)
-    return launcher(arguments, device, stream, None if recorder is None else recorder.launches)
+    return launcher(arguments, device, stream, recorder and recorder.launches_on(device))
 
 
 def rows_fields(rows: Rows | None) -> Fields | None:

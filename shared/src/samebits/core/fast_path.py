@@ -2,12 +2,14 @@
 
 A call's signature is all that its checks, dispatch and launches can depend on: each tensor's shape,
 strides, dtype, device and alignment, and the other arguments' values. The second call with a
-signature is recorded. If it only allocated and launched, later ones do just that.
+signature is recorded. If it only allocated and launched, later ones do just that. A call that
+needs a gradient is repeated in two parts: its forward step, and its backward step.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -22,6 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_SIGNATURES = 4096
+_STEP_SPARE_BYTES = 2**24  # what a plan may add to the peak memory of training
 _CONSTANTS = frozenset((bool, int, str, type(None), torch.dtype, torch.device))
 _UNSEEN, _TO_RECORD = object(), object()
 _plans: dict[tuple[Any, ...], Any] = {}  # a Plan, _TO_RECORD, or None if there can be none
@@ -35,7 +38,8 @@ def fast_path(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if library.tracing() or _needs_full_path():
+        # A backward pass is where checkpointing recomputes, which some checks must see.
+        if library.tracing() or _needs_full_path() or torch._C._current_graph_task_id() != -1:
             return function(*args, **kwargs)
         parts: list[Any] = [function, settings.requested_backend(None), *kwargs]
         tensors: list[Tensor] = []
@@ -45,24 +49,51 @@ def fast_path(function: Callable[P, R]) -> Callable[P, R]:
         plan = _plans.get(signature := tuple(parts), _UNSEEN)
         if type(plan) is Plan and plan.serves(tensors, addresses):
             return plan.run(tensors, addresses)
-        if plan is _UNSEEN:  # most sizes of a prefill come once, and recording is slow
-            before = recording.launch_count
-            result = function(*args, **kwargs)
-            _remember(signature, None if recording.launch_count == before else _TO_RECORD)
-            return result
-        if plan is not _TO_RECORD:
-            return function(*args, **kwargs)
-        with Recorder(tensors) as recorder:
-            result = function(*args, **kwargs)
-        try:
-            _remember(signature, Plan(recorder, result))
-        except NotRepeatable:
-            _remember(signature, None)
-        return result
+        return _learn(partial(function, *args, **kwargs), signature, plan, tensors, math.inf)
 
     # torch.compile counts compilations by code object, so each function needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return wraps(function)(call)
+
+
+def run_step(fill: Callable[[Any, Any], R], call: tuple[Any, ...], choice: Any) -> R:
+    """`fill(call, choice)`, which allocates a step's outputs and has the CUDA backend fill them.
+
+    This is all that a call with a gradient skips. Its checks and autograd's work run every time.
+    """
+    parts: list[Any] = [fill]
+    tensors: list[Tensor] = []
+    addresses: list[int] = []
+    if _needs_full_path() or not _describe(call, parts, tensors, addresses):
+        return fill(call, choice)
+    plan = _plans.get(signature := tuple(parts), _UNSEEN)
+    if type(plan) is Plan and plan.serves(tensors, addresses):
+        return plan.run(tensors, addresses)
+    return _learn(partial(fill, call, choice), signature, plan, tensors, _STEP_SPARE_BYTES)
+
+
+def _learn(
+    run: Callable[[], R],
+    signature: tuple[Any, ...],
+    known: object,
+    tensors: list[Tensor],
+    spare_bytes: float,
+) -> R:
+    """Takes the full path, and records it if this is the signature's second call."""
+    if known is _UNSEEN:  # most sizes of a prefill come once, and recording is slow
+        before = recording.launch_count
+        result = run()
+        _remember(signature, None if recording.launch_count == before else _TO_RECORD)
+        return result
+    if known is not _TO_RECORD:
+        return run()
+    with Recorder(tensors, spare_bytes) as recorder:
+        result = run()
+    try:
+        _remember(signature, Plan(recorder, result))
+    except NotRepeatable:
+        _remember(signature, None)
+    return result
 
 
 def forget() -> None:
@@ -77,12 +108,8 @@ def _remember(signature: tuple[Any, ...], plan: object) -> None:
 
 
 def _needs_full_path() -> bool:
-    """Inside a recording, in forward mode, or in a backward pass, where checkpointing runs."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or library.in_forward_mode()
-        or torch._C._current_graph_task_id() != -1
-    )
+    """Inside a recording, or in forward mode."""
+    return torch._C._len_torch_dispatch_stack() > 0 or library.in_forward_mode()
 
 
 def _describe(

@@ -7,12 +7,13 @@ backend fills them, so backends know nothing of autograd and tracers get the rea
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, Concatenate, Generic, Literal, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
-from samebits.core import library, outputs, recording, settings
+from samebits.core import fast_path, library, outputs, recording, settings
 from samebits.core.dispatch import Choice, Operator
 from samebits.core.no_gradient import refusing_backward
 from samebits.core.settings import TraceRecord, requested_backend
@@ -78,8 +79,7 @@ class Op(Generic[Call, Out]):
         self.direction = direction
         self.call_type, *_, self.out_type = get_type_hints(step.allocate).values()
         self._tensor_positions = library.positions_of(Tensor, self.call_type)
-        fields = enumerate(self.call_type._fields)
-        self._options = [name for at, name in fields if at not in self._tensor_positions]
+        self._saving = _Saving(self.call_type, self.out_type, gradient) if gradient else None
         self._backward = Op(operator, name, gradient.step, None, "backward") if gradient else None
         self._registered = library.register(
             name if direction == "forward" else f"{name}_backward",
@@ -134,7 +134,7 @@ class Op(Generic[Call, Out]):
         choice = choice or self._choose(call, named)
         if (needs_grad and torch.is_grad_enabled()) or library.in_forward_mode():
             return self.out_type._make(_Eager.apply(*call, (self, choice, traces)))
-        return self._execute(call, choice, traces, given)
+        return self._execute(call, choice, traces, given, planned=self.direction == "backward")
 
     def _through_library(self, call: Call, named: str | None) -> Out:
         if library.in_forward_mode():  # torch.func would take the tangent for zero
@@ -155,9 +155,23 @@ class Op(Generic[Call, Out]):
         device = first if type(first) is torch.device else first.device
         return self.operator.choose(call, device, named)
 
-    def _execute(self, call: Call, choice: Choice, traces: Traces, given: Given = ()) -> Out:
+    def _execute(
+        self, call: Call, choice: Choice, traces: Traces, given: Given = (), planned: bool = False
+    ) -> Out:
+        """`planned` is for the steps that autograd runs, which no function's plan can cover."""
         if self.step.check_values is not None:
             self.step.check_values(call)
+        if planned and choice.backend == "cuda":
+            out = fast_path.run_step(self._fill, call, choice)
+        else:
+            out = self._fill(call, choice, given)
+        if traces or settings.traces.values:
+            self.record(choice, traces + settings.traces.values)
+        if recorder := recording.current():
+            recorder.steps.append((self, choice))
+        return out
+
+    def _fill(self, call: Call, choice: Choice, given: Given = ()) -> Out:
         out = self.step.allocate(call, *given)
         fill, device = getattr(choice.module, self.step.name), choice.device
         if choice.backend == "reference":
@@ -167,10 +181,6 @@ class Op(Generic[Call, Out]):
         else:
             with torch.cuda.device(device):
                 fill(call, out)
-        if traces or settings.traces.values:
-            self.record(choice, traces + settings.traces.values)
-        if recorder := recording.current():
-            recorder.steps.append((self, choice))
         return out
 
     def record(self, choice: Choice, traces: Traces) -> None:
@@ -181,40 +191,26 @@ class Op(Generic[Call, Out]):
 
     def _save(self, ctx: Any, call: Call, out: Out, *origin: Any) -> None:
         """`origin` is what `_route` needs to take backward where the forward went."""
-        if self.gradient is None or self._backward is None:
-            return
-        fields = {**call._asdict(), **out._asdict()}  # type: ignore[attr-defined]
-        constants = (fields[name] for name in self.gradient.constants)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(tensor for tensor in constants if tensor is not None))
-        for saved, needed_by in self.gradient.saves_only_for:
-            if not ctx.needs_input_grad[self.call_type._fields.index(needed_by)]:
-                fields[saved] = None
-        ctx.save_for_backward(*(fields[name] for name in self.gradient.saves))
-        ctx.options = {name: fields[name] for name in self._options}
-        ctx.origin = origin
+        if self._saving is not None:
+            self._saving.save(ctx, call, out)
+            ctx.origin = origin
 
     def _save_traced(self, ctx: Any, call: Call, out: Out, named: str | None) -> None:
         self._save(ctx, call, out, named, None, settings.traces.values)
 
     def _differentiate(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if self.gradient is None or self._backward is None:
+        if self.gradient is None or self._backward is None or self._saving is None:
             what = "second-order gradients" if self.direction == "backward" else "gradient"
             raise RuntimeError(f"samebits' {self.name} has no {what}")
         names = self.call_type._fields
         result: dict[str, Tensor | None] = {}
         if any(grad is not None for grad in grads):
-            known = ctx.options | dict(zip(self.gradient.saves, ctx.saved_tensors, strict=True))
+            call, out = self._saving.restore(ctx)
             named, choice, traces = ctx.origin
-            needs = zip(names, ctx.needs_input_grad, strict=False)
-            backward = Backward(
-                call=self.call_type._make(map(known.get, names)),
-                out=self.out_type._make(map(known.get, self.out_type._fields)),
-                grads=self.out_type._make(grads),
-                needs=frozenset(name for name, needed in needs if needed),
-                run=partial(self._backward._route, named=named, choice=choice, traces=traces),
-                may_overwrite=bool(choice) and not (torch.is_grad_enabled() or library.tracing()),
-            )
+            needs = frozenset(compress(names, ctx.needs_input_grad))
+            run = partial(self._backward._route, named=named, choice=choice, traces=traces)
+            may_overwrite = bool(choice) and not (torch.is_grad_enabled() or library.tracing())
+            backward = Backward(call, out, self.out_type._make(grads), needs, run, may_overwrite)
             result = self.gradient.rule(backward)
         return (*map(result.get, names), None)
 
@@ -228,6 +224,46 @@ def is_watched() -> bool:
     )
 
 
+class _Saving:
+    """Keeps a call's options and saved tensors for backward. Names become positions once, here."""
+
+    def __init__(self, call_type: Any, out_type: Any, gradient: Gradient[Any, Any]) -> None:
+        self.call_type, self.out_type = call_type, out_type
+        tensors = library.positions_of(Tensor, call_type)
+        options = [name for at, name in enumerate(call_type._fields) if at not in tensors]
+        # Positions in `(*call, *out)`.
+        field = {name: at for at, name in enumerate(call_type._fields + out_type._fields)}
+        self.options = [field[name] for name in options]
+        self.saves = [field[name] for name in gradient.saves]
+        self.constants = [field[name] for name in gradient.constants]
+        self.saves_only_for = [
+            (field[saved], call_type._fields.index(needed_by))
+            for saved, needed_by in gradient.saves_only_for
+        ]
+        # Positions in `(*options, *saved tensors, None)`.
+        kept = {name: at for at, name in enumerate((*options, *gradient.saves))}
+        self.of_call = [kept.get(name, -1) for name in call_type._fields]
+        self.of_out = [kept.get(name, -1) for name in out_type._fields]
+
+    def save(self, ctx: Any, call: Any, out: Any) -> None:
+        fields = [*call, *out]
+        ctx.set_materialize_grads(False)
+        if constants := [fields[at] for at in self.constants if fields[at] is not None]:
+            ctx.mark_non_differentiable(*constants)
+        for saved, needed_by in self.saves_only_for:
+            if not ctx.needs_input_grad[needed_by]:
+                fields[saved] = None
+        ctx.save_for_backward(*[fields[at] for at in self.saves])
+        ctx.options = [fields[at] for at in self.options]
+
+    def restore(self, ctx: Any) -> tuple[Any, Any]:
+        kept = (*ctx.options, *ctx.saved_tensors, None)
+        return (
+            self.call_type._make([kept[at] for at in self.of_call]),
+            self.out_type._make([kept[at] for at in self.of_out]),
+        )
+
+
 class _Eager(torch.autograd.Function):
     """Old style on purpose: a separate `setup_context` binds the signature on every call."""
 
@@ -235,7 +271,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         op, choice, traces = arguments[-1]
         call = op.call_type._make(arguments[:-1])
-        out = op._execute(call, choice, traces)
+        out = op._execute(call, choice, traces, planned=True)
         op._save(ctx, call, out, choice.backend, choice, settings.traces.values)
         ctx.op = op
         return tuple(out)

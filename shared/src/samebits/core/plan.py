@@ -28,9 +28,10 @@ class Plan:
 
     def __init__(self, recorder: Recorder, result: Any) -> None:
         self.steps, inputs = recorder.steps, recorder.sources[: recorder.input_count]
-        if {choice.backend for _, choice in self.steps} != {"cuda"} or not recorder.repeatable:
+        on_cuda = all(choice.backend == "cuda" for _, choice in self.steps)
+        if not (on_cuda and recorder.repeatable and len(recorder.devices) == 1):
             raise NotRepeatable
-        self.device = self.steps[0][1].device.index
+        (self.device,) = recorder.devices
         tensors = _Numbering(recorder)
         self.launches = [
             relauncher([tensors.locate(pointer) for pointer in pointers])
