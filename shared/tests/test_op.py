@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -56,6 +57,14 @@ def test_a_compiled_backward_keeps_its_forwards_backend(toy):
     with use_backend("cuda"), trace() as records:
         y.sum().backward()
     assert [(record.direction, record.backend) for record in records] == [("backward", "triton")]
+
+
+def test_compiled_autograd_traces_the_backward_of_an_eager_call(toy):
+    x = X.clone().requires_grad_()
+    loss = toy.square(x).sum()
+    with compiled_autograd._enable(torch.compile(fullgraph=True, backend="aot_eager")):
+        loss.backward()
+    assert x.grad.tolist() == [2, 4, 6]
 
 
 def test_tracers_see_one_op_and_meta_tensors_run_nothing(toy):

@@ -209,7 +209,7 @@ class Op(Generic[Call, Out]):
             named, choice, traces = ctx.origin
             needs = frozenset(compress(names, ctx.needs_input_grad))
             run = partial(self._backward._route, named=named, choice=choice, traces=traces)
-            may_overwrite = bool(choice) and not (torch.is_grad_enabled() or library.tracing())
+            may_overwrite = not (choice is None or torch.is_grad_enabled() or library.tracing())
             backward = Backward(call, out, self.out_type._make(grads), needs, run, may_overwrite)
             result = self.gradient.rule(backward)
         return (*map(result.get, names), None)
