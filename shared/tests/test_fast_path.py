@@ -1,6 +1,7 @@
 """The fast path, on a stand-in for an extension that reads and writes through addresses."""
 
 import ctypes
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,10 @@ def vector(*values):
     return torch.tensor(values, dtype=torch.float32)
 
 
+def leaf(*values):
+    return vector(*values).requires_grad_()
+
+
 def test_a_third_call_runs_on_its_own_tensors_and_skips_the_function(product):
     product.warm(vector(1, 1), vector(1, 1, 1))
     first = product.run(vector(2, 3), vector(0, 4, 5))
@@ -134,6 +139,12 @@ def test_another_option_takes_the_full_path(product, known, other):
 def test_another_tensor_takes_the_full_path(product, x):
     product.warm(vector(0, 0), vector(0, 0))
     assert (product.run(x, vector(3, 4)).tolist(), product.full) == ([3, 8], 1)
+
+
+def test_a_gradient_for_a_later_argument_takes_the_full_path(product):
+    product.warm(vector(0, 0), leaf(0, 0))
+    assert product.run(vector(1, 2), leaf(3, 4)).requires_grad
+    assert product.full == 1
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -229,10 +240,6 @@ def training(toy, backend_state):
 
     state.warm = warm
     return state
-
-
-def leaf(*values):
-    return vector(*values).requires_grad_()
 
 
 def result_and_gradient(run, upstream=None):
@@ -374,6 +381,28 @@ def test_recordings_in_two_threads_leave_no_mode_behind():
     may_end.set()
     thread.join()
     assert not is_in_torch_dispatch_mode()
+
+
+@pytest.mark.parametrize("returns_input", [False, True])
+def test_recording_a_step_keeps_no_tensor_alive(training, toy, monkeypatch, returns_input):
+    """Returning a view of an input, as `inplace_backward` does, is what no plan repeats."""
+
+    def allocate(call):
+        return toy.Result(call.x.detach()) if returns_input else toy.allocate(call)
+
+    monkeypatch.setattr(training.op, "step", Step("multiply", allocate))
+    gc.disable()
+    try:
+        for _ in range(3):
+            x = leaf(1, 2)
+            y = training.run(x, vector(3, 4))
+            assert (y.tolist(), y.data_ptr() == x.data_ptr()) == ([3, 8], returns_input)
+            references = [weakref.ref(x), weakref.ref(y)]
+            del x, y
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    assert training.fills == (3 if returns_input else 2)
 
 
 def test_a_backend_that_launches_unseen_is_never_cut_short(training):

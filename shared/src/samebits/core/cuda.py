@@ -31,9 +31,10 @@ def launch(launcher: Callable[..., T], on: Tensor, /, **arguments: Any) -> T:
     of zeros. A missing or unknown name raises a TypeError that names it.
     """
     device, recorder = on.get_device(), recording.current()
+    launches = None if recorder is None else recorder.launches_on(device)
     recording.launch_count += 1
     stream = torch._C._cuda_getCurrentRawStream(device)
-    return launcher(arguments, device, stream, recorder and recorder.launches_on(device))
+    return launcher(arguments, device, stream, launches)
 
 
 def rows_fields(rows: Rows | None) -> Fields | None:

@@ -3,7 +3,7 @@
 A call's signature is all that its checks, dispatch and launches can depend on: each tensor's shape,
 strides, dtype, device and alignment, and the other arguments' values. The second call with a
 signature is recorded. If it only allocated and launched, later ones do just that. A call that
-needs a gradient is repeated in two parts: its forward step, and its backward step.
+needs a gradient has a plan for its forward step, and one for its backward step.
 """
 
 import math
@@ -38,6 +38,8 @@ def fast_path(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.is_grad_enabled() and args and getattr(args[0], "requires_grad", False):
+            return function(*args, **kwargs)  # most calls in training; `_describe` finds the rest
         # A backward pass is where checkpointing recomputes, which some checks must see.
         if library.tracing() or _needs_full_path() or torch._C._current_graph_task_id() != -1:
             return function(*args, **kwargs)

@@ -33,6 +33,8 @@ class Step(Generic[Call, Out]):
     The annotations of `allocate(call) -> out` give the two types. A call's first field is a tensor
     or a device, and says where it runs. An output may be None. To serve `out=`, `allocate` takes
     `*given` too: contiguous tensors to use as its first outputs.
+
+    On CUDA, a plan may stand in for `allocate` and the function: see fast_path.py.
     """
 
     name: str
