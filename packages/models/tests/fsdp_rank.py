@@ -1,10 +1,10 @@
-"""One of two FSDP2 ranks: `python fsdp_rank.py RANK STORE`. It fails if its logits aren't exact."""
+"""One of two FSDP ranks: `python fsdp_rank.py RANK STORE`. It fails if its logits aren't exact."""
 
 import sys
 from datetime import timedelta
 
 import torch
-from tiny_models import padded, patched, sequences, tiny
+from tiny_models import fsdp1, padded, patched, sequences, tiny
 from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -30,6 +30,13 @@ def main(rank, store):
         assert_same_bits(logits.detach()[real], expected[real])
         logits[real].sum().backward()
         assert all(x.grad.full_tensor().isfinite().all() for x in model.parameters())
+
+    model = fsdp1(patched("qwen3_next", dtype=torch.float32).train())
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(ids[mine], mask[mine]).logits
+    assert_same_bits(logits.detach()[real], expected[real])
+    logits[real].sum().backward()
+    assert all(x.grad.isfinite().all() for x in model.parameters())
     distributed.destroy_process_group()
 
 

@@ -384,3 +384,26 @@ def test_each_framework_works_without_the_other(missing):
     script = f"import sys, torch\nsys.modules.update({hidden})\nfrom samebits.models import patch"
     command = [sys.executable, "-c", script + SCRIPTS[missing]]
     subprocess.run(command, check=True, cwd=Path(__file__).parent)
+
+
+def test_samples_of_different_shapes_in_one_batch_are_refused():
+    """diffusers gives the first sample's positions to all."""
+    model = patched("qwen_image")
+    given = inputs(model, samples=2)
+    repeated = given | {"img_shapes": given["img_shapes"] * 2}
+    assert_same_bits(velocity(model, repeated), velocity(model, given))
+    with pytest.raises(ValueError, match="img_shapes must be the same for every sample"):
+        model(**given | {"img_shapes": [[(1, 3, 5)], [(1, 5, 3)]]})
+
+    model = patched("flux")
+    given = inputs(model, samples=2)
+    with pytest.raises(ValueError, match="img_ids must be the same for every sample"):
+        model(**given | {"img_ids": torch.stack([given["img_ids"], given["img_ids"].flip(0)])})
+
+
+def test_autocast_in_training_alone_is_named():
+    model = tiny("flux", torch.float32, num_layers=1)
+    handle, rollout = patch(nn.ModuleDict({"policy": model})), run(model)
+    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UncoveredWarning, match="a dtype"):
+        assert not torch.equal(run(model).float(), rollout)
+    assert list(handle.uncovered) == ["policy"]

@@ -1,4 +1,4 @@
-"""Inductor, CUDA graphs and FSDP2."""
+"""Inductor, CUDA graphs and FSDP."""
 
 import subprocess
 import sys
@@ -103,7 +103,7 @@ def test_a_decode_step_in_a_cuda_graph(family):
         assert_same_bits(logits[:, 0], expected.logits[step])
 
 
-def test_fsdp2_on_two_processes(tmp_path):
+def test_fsdp_on_two_processes(tmp_path):
     script, store = Path(__file__).with_name("fsdp_rank.py"), tmp_path / "store"
     ranks = [subprocess.Popen([sys.executable, script, rank, store]) for rank in "01"]
     assert [rank.wait() for rank in ranks] == [0, 0]

@@ -7,9 +7,10 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import add_fused_lm_head
 
 from samebits.logprob import selected_logprob
-from samebits.models import patch
+from samebits.models import UncoveredWarning, patch
 
 from .tiny_models import VOCABULARY, tiny
 
@@ -94,3 +95,33 @@ def test_other_models(tmp_path, family, options, device):
         log_ratios, _ = train(model, tmp_path, 2, 1.0, **options)
     assert len(log_ratios) > 100
     assert not log_ratios.any()
+
+
+def test_a_dtype_that_is_not_the_trainers(tmp_path):
+    model = tiny(dtype=torch.float32)
+    with patch(model, dtype=torch.float16):  # TRL's autocast is to bfloat16
+        assert not train(model, tmp_path, 1, 0.7)[0].any()
+
+
+def test_float32_weights_with_lora_need_a_dtype(tmp_path):
+    """Trainer puts its autocast around PEFT's forward, which `generate` doesn't call."""
+
+    def log_ratios(**options):
+        model, adapters = tiny(dtype=torch.float32), LoraConfig(target_modules=["q_proj"])
+        with patch(model, **options):
+            return train(model, tmp_path, 1, 0.7, peft_config=adapters)[0]
+
+    with pytest.warns(UncoveredWarning, match="bfloat16 and torch.float32.*pass patch a dtype"):
+        assert log_ratios().any()
+    assert not log_ratios(dtype=torch.bfloat16).any()
+
+
+@pytest.mark.parametrize(("divisor", "is_exact"), [(8.0, True), (6.0, False)])
+@torch.no_grad()
+def test_a_model_that_divides_its_logits_is_exact_or_named(divisor, is_exact):
+    model, ids = tiny("granite", logits_scaling=divisor), torch.arange(1, 60)[None]
+    uncovered = patch(model, on_uncovered="ignore").uncovered
+    add_fused_lm_head(model)
+    sampled = selected_logprob(model(ids).logits[:, :-1], ids[:, 1:])
+    assert torch.equal(model(ids, labels=ids, fused_lm_head=True).log_probs, sampled) == is_exact
+    assert list(uncovered) == ([] if is_exact else ["GraniteForCausalLM"])

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from samebits.core.testing import assert_same_bits, integers
@@ -71,6 +73,16 @@ def patched(*args, **kwargs):
     model = tiny(*args, **kwargs)
     patch(model, on_uncovered="raise")
     return model
+
+
+def fsdp1(model):
+    """As verl's default strategy wraps it: without the original parameters."""
+    return FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=ModuleWrapPolicy({type(model.model.layers[0])}),
+        mixed_precision=MixedPrecision(torch.bfloat16, torch.float32, torch.float32),
+        device_id=model.device,
+    )
 
 
 def sequences(*lengths, device="cpu"):

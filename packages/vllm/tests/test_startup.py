@@ -73,6 +73,13 @@ def test_a_quantised_checkpoint_is_refused(checkpoint):
         configure(str(config.parent))
 
 
+def test_a_runner_without_the_samplers_hook_is_refused(folder, monkeypatch):
+    platform = type(vllm.platforms.current_platform)
+    monkeypatch.setattr(platform, "uses_standalone_cpu_model_runner", lambda _: True)
+    with refusal("device"):
+        configure(folder)
+
+
 def test_another_architecture_is_refused(tmp_path):
     GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path)
     with refusal("model"):

@@ -8,8 +8,9 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
 from samebits.core.testing import assert_same_bits
 from samebits.logprob import selected_logprob
+from samebits.models import fingerprint, patch
 
-from .checkpoints import load
+from .checkpoints import build, load, serve
 from .engines import engine, generate, mixed_prompts, sampled_logprobs, training_logits
 
 OPTIONS = {
@@ -44,3 +45,15 @@ def test_a_rollout_after_its_update(family, tokenizer_size, checkpoint, device):
         for logits, tokens in training_logits(load(folder, device), outputs)
     ]
     assert_same_bits(sampled_logprobs(outputs), torch.cat(trained))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "kimi_linear", "gpt_oss"])
+def test_experts_as_its_fsdp_engine_sends_them(family):
+    """These families' checkpoints have other names."""
+    from verl.workers.engine.fsdp.utils import unfuse_moe_params
+
+    trainer = build(family)
+    served = serve(trainer)
+    served.loader.load(unfuse_moe_params(trainer.state_dict().items(), family))
+    patch(trainer)
+    assert served.fingerprint() == fingerprint(trainer)

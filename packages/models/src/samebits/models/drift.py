@@ -18,17 +18,28 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Comparison:
-    drift: "Drift"  # of the next tokens' log-probs
-    module: str | None  # the first whose inputs agree and whose outputs don't
+    """One way of running a model, against a single pass over the whole batch.
+
+    Attributes:
+        drift: how much the log-probs of the next tokens differ.
+        module: the name of the first module that got the same inputs both ways and returned
+            different outputs, or None if there is no such module.
+    """
+
+    drift: "Drift"
+    module: str | None
 
 
 @dataclass(frozen=True)
 class DriftReport:
-    """Two ways of running a model, each beside one pass over the whole batch.
+    """What `find_drift` found. Print it for a summary.
+
+    It compares two ways of running the model with a training pass over the whole batch. Each
+    comparison has its own `drift` and `module`.
 
     Attributes:
-        decode: a prefill, and then a token at a time with a cache.
-        alone: each row by itself, without its padding.
+        decode: the comparison with generation: a prefill, then a token at a time with a cache.
+        alone: the comparison with each row run by itself, without its padding.
     """
 
     decode: Comparison
@@ -41,11 +52,12 @@ class DriftReport:
 
     @property
     def drift(self) -> "Drift":
-        """That of the comparison in which more log-probs differ."""
+        """How much the log-probs differ, in the comparison where more of them do."""
         return max(self.decode.drift, self.alone.drift, key=lambda drift: drift.differing)
 
     @property
     def is_exact(self) -> bool:
+        """Whether every log-prob and every module's output kept its bits in both comparisons."""
         return self.module is None and self.drift.differing == 0
 
     def __str__(self) -> str:
@@ -72,15 +84,20 @@ def find_drift(
     *,
     decoded_tokens: int = 32,
 ) -> DriftReport:
-    """Compares decode with one pass, and each row alone with its batch. Any causal LM will do.
+    """Measures how a language model's log-probs change with the way it is run, and finds where.
 
-    The one pass gets no `position_ids`, as in TRL, and decode gets those of `generate`. The model
-    runs in evaluation mode, under the caller's autocast.
+    It runs the batch in one pass, as training does. It compares that with decoding the same tokens,
+    and with running each row alone. The one pass gets no `position_ids`, as in TRL, and decode gets
+    those of `generate`. The model runs in evaluation mode, under the caller's autocast.
 
     Args:
+        model: a causal language model from transformers, patched or not.
         input_ids: `[B, T]`, with T at least 2.
         attention_mask: `[B, T]`, with 0 for padding.
         decoded_tokens: how many of the last columns are decoded. The others are prefilled.
+
+    Returns:
+        A report of how much the log-probs differ, and of the module in which that starts.
     """
     real = _checked_mask(input_ids, attention_mask, decoded_tokens)
     modes = {module: module.training for module in model.modules()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits.core.patching import Site, isolated, modules_of
+from samebits.core.patching import Site, isolated, modules_of, patched_methods
 from samebits.models.inspection import Inspection
 from samebits.models.leaves import is_quantised
 from samebits.models.pointwise import ARITHMETIC, PointwiseWrapper
@@ -55,7 +55,7 @@ class DryRunBase(ABC):
 
     def _run(self) -> Exception | None:
         twins = weightless_twin(self.model, self.dtype or torch.bfloat16)
-        self.real = {twin: module for module, twin in twins.items()}
+        self.real = {twin: module for module, twin in reversed(twins.items())}
         self.seen = Inspection(self.real, self._is_mask)
         for module, twin in twins.items():
             if is_quantised(module) and hasattr(module, "out_features"):
@@ -79,7 +79,10 @@ class DryRunBase(ABC):
         for twin, names in self.seen.unpromised.items():
             listed = ", ".join(sorted(names))
             yield self.real[twin], f"runs PyTorch's {listed}, whose bits may follow the batch"
-        for twin in self.seen.uses_own_parameter:
+        embeddings = {x for x in self.seen.ran if isinstance(x, nn.Embedding)}
+        for twin in self.seen.uses_own_parameter | {
+            x for x in embeddings if not patched_methods(x)
+        }:
             if any(x.dtype is torch.float32 for x in self._rounded_parameters(self.real[twin])):
                 yield self.real[twin], "uses a float32 parameter unrounded, unlike a 16-bit copy"
 

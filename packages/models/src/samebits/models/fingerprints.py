@@ -11,10 +11,15 @@ _STRIDE = 7919  # a prime, which spreads them over the vocabulary
 
 @torch.no_grad()
 def fingerprint(model: Any) -> str:
-    """A digest of a causal language model's logits for a fixed sequence.
+    """Returns a short hash that shows whether two copies of a language model give the same bits.
 
-    It changes with the compute type, a backend, the GPU architecture and the weights it reaches.
-    samebits-vllm logs its model's, to compare with the trainer's.
+    It hashes the logits of one fixed sequence. So it changes with the compute type, the backend,
+    the GPU architecture and any weight that the sequence uses. samebits-vllm logs its own model's
+    fingerprint as it starts, for you to compare with the trainer's.
+
+    Args:
+        model: a causal language model from transformers. If it trains under autocast, call this
+            under the same autocast.
     """
     tokens = probe_tokens(model).to(model.device)
     return digest_of_logits(model(input_ids=tokens[None], use_cache=False).logits[0])

@@ -12,14 +12,16 @@ OnUncovered = Literal["warn", "raise", "ignore"]
 
 
 class UncoveredWarning(UserWarning):
-    """Parts of a patched model may still drift."""
+    """Parts of a patched model may still give different results in rollout and in training."""
 
 
 class ModelPatch(Patch):
-    """What `patch` returns.
+    """The handle that `patch` returns. `undo()` removes the patch, as leaving a `with` block does.
 
     Attributes:
-        uncovered: the reason why each module may still drift, by its name. Empty if none may.
+        uncovered: the modules that may still give different results in rollout and in training,
+            as a dict from each one's name to the reason. It is empty if the whole model is exact.
+            What a later call finds, such as dropout in a new adapter, is added to it.
     """
 
     uncovered: dict[str, str]

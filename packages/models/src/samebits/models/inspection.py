@@ -1,5 +1,6 @@
 """Watches a model's weightless twin run, to see which module does what outside our operators."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -36,6 +37,8 @@ class Inspection(TorchDispatchMode):
         self.unpromised: defaultdict[nn.Module, set[str]] = defaultdict(set)
         self.random: set[nn.Module] = set()
         self.uses_own_parameter: set[nn.Module] = set()
+        self.divides_float32: set[nn.Module] = set()  # by a number that is no power of two
+        self.lookups: list[Tensor] = []  # the rows that each embedding was asked for
         self.stack: list[nn.Module] = []
         self._constants = WeakIdKeyDictionary()  # weights, and what follows from them alone
         for module in modules:
@@ -46,6 +49,7 @@ class Inspection(TorchDispatchMode):
     def run(self, call: Callable[[], object]) -> None:
         """If it raises, `stack` ends with the module that did."""
         self.stack.clear()
+        self.lookups = []
         with ExactPointwise(opaque=True), self:
             call()
 
@@ -79,8 +83,12 @@ class Inspection(TorchDispatchMode):
         module, name = self.stack[-1], func.overloadpacket.__name__
         if any(map(self.is_mask, inputs)):
             self.reads_mask.add(module)
+        if name == "embedding":
+            self.lookups.append(args[1])
         if func is torch.ops.samebits.pointwise.default:
             self.pointwise[module].add(args[0])
+            if _divides_float32(*args):
+                self.divides_float32.add(module)
             if any(x in self._constants for x in inputs):
                 self.uses_own_parameter.add(module)
         elif torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
@@ -89,6 +97,11 @@ class Inspection(TorchDispatchMode):
             pass
         elif name.removesuffix("_") not in _EXACT and _has_floats(inputs) and _has_floats(outputs):
             self.unpromised[module].add(name.strip("_"))
+
+
+def _divides_float32(name: str, x: Tensor, _: Any, number: float | None, *rest: Any) -> bool:
+    is_division = name in ("div", "truediv") and x.dtype is torch.float32
+    return is_division and number is not None and math.frexp(number)[0] != 0.5
 
 
 def _has_floats(tensors: list[Tensor]) -> bool:

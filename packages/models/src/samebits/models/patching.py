@@ -1,4 +1,4 @@
-"""The one call."""
+"""`patch`, which hands a model to the code for its framework."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +16,9 @@ def patch(
 ) -> ModelPatch:
     """Makes a model's results the same in rollout and in training, bit for bit.
 
+    The model is changed in place: its layers run samebits' operators, and its parameters and
+    checkpoints stay as they are.
+
     In a transformers model, a token's logits then depend only on the weights and on its own
     sequence up to it, and are float32. If TRL or verl is imported, now or later, its log-prob
     functions are replaced too.
@@ -26,12 +29,21 @@ def patch(
     Args:
         model: a transformers model, a diffusers transformer, a wrapper around either, or a
             diffusers pipeline.
-        dtype: the type to compute in, `torch.bfloat16` or `torch.float16`, whatever the weights'
-            is. None takes autocast's, and without autocast the weights' own.
-        on_uncovered: what to do if a part may still drift. "raise" leaves the model as it was.
+        dtype: the type to compute in, `torch.bfloat16` or `torch.float16`, whatever type the
+            weights have. None takes autocast's type, and without autocast the weights' own. Set it
+            for float32 weights if rollout or training may run outside autocast.
+        on_uncovered: what to do if a part of the model can't be made exact. `"warn"` gives an
+            `UncoveredWarning`, `"raise"` gives a `PatchError` and leaves the model as it was, and
+            `"ignore"` only lists the part in the handle.
+
+    Returns:
+        A handle, whose `uncovered` lists those parts and whose `undo()` removes the patch.
+
+    Raises:
+        PatchError: if the model has no layer that the patch knows, or is set up in a way that it
+            can't follow. Nothing is changed.
     """
-    check_choice("dtype", dtype, (None, torch.bfloat16, torch.float16))
-    check_choice("on_uncovered", on_uncovered, ("warn", "raise", "ignore"))
+    check_options(dtype, on_uncovered)
     # Each framework is an extra, and may be the only one that is installed.
     if _is_from_diffusers(model):
         from samebits.models.diffusers.coverage import cover as cover_diffusers
@@ -40,6 +52,11 @@ def patch(
     from samebits.models.transformers.coverage import cover
 
     return cover(model, dtype=dtype, on_uncovered=on_uncovered)
+
+
+def check_options(dtype: torch.dtype | None, on_uncovered: OnUncovered) -> None:
+    check_choice("dtype", dtype, (None, torch.bfloat16, torch.float16))
+    check_choice("on_uncovered", on_uncovered, ("warn", "raise", "ignore"))
 
 
 def _is_from_diffusers(model: Any) -> bool:

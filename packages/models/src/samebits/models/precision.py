@@ -16,6 +16,13 @@ def compute_dtype(parameter: Tensor, chosen: torch.dtype | None) -> torch.dtype:
     return parameter.dtype
 
 
+def is_autocast_to_another(dtype: torch.dtype, x: Tensor) -> bool:
+    """Whether an operator would round its inputs again, after they were rounded to `dtype`."""
+    kind = x.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return is_on and torch.get_autocast_dtype(kind) is not dtype
+
+
 def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
     """Under the caller's autocast or without it, adapters and the like then compute alike."""
     is_narrow = dtype in (torch.bfloat16, torch.float16) and device.type != "meta"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits.core.patching import patched_methods
+from samebits.core.patching import patched_methods, unwrapped
 from samebits.core.patching.sites import record_name
 from samebits.core.patching.stand_ins import NOT_COPIED
 from samebits.models.parts.part import whole_shape
@@ -16,13 +16,15 @@ from samebits.models.parts.part import whole_shape
 def weightless_twin(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Any]:
     """Each module's twin. Whether the model is sharded, offloaded or on a GPU doesn't matter.
 
-    A twin's parameter is one number of `dtype`, expanded. It has no hooks and no wrappers.
+    A twin's parameter is one number of `dtype`, expanded. It has no hooks and no wrappers: a
+    wrapper shares the twin of the module inside it, and comes after that module.
     """
     twins: dict[nn.Module, Any] = {}
 
     def twin_of(module: nn.Module) -> nn.Module:
-        if "_orig_mod" in module._modules:  # torch.compile's
-            twins[module] = twin_of(module.get_submodule("_orig_mod"))
+        inner, *others = unwrapped(module)
+        if inner is not module and not others:  # a copy of FSDP1's would drive the real one's state
+            twins[module] = twin_of(inner)
         if module not in twins:
             twins[module] = twin = _childless_twin(module, dtype)
             for name, child in module._modules.items():

@@ -8,7 +8,14 @@ _VARIABLE = "SAMEBITS_VLLM"
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes. It does nothing unless `SAMEBITS_VLLM` is 1."""
+    """Turns the plug-in on if the environment variable `SAMEBITS_VLLM` is 1.
+
+    You needn't call it: vLLM does, in each of its processes.
+
+    Raises:
+        ValueError: if the variable is neither 0 nor 1.
+        RuntimeError: if it is 1, and vLLM's version isn't 0.35.
+    """
     setting = os.environ.get(_VARIABLE) or "0"
     if setting == "0":
         return

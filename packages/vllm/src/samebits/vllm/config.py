@@ -8,7 +8,9 @@ from vllm.config import ModelConfig
 def trainers_config(model_class: Any, options: ModelConfig) -> Any:
     """Read again, since vLLM edits its copy, and has classes of its own for some."""
     config = model_class.config_class.from_pretrained(
-        options.hf_config_path or options.model, revision=options.revision, token=options.hf_token
+        options.hf_config_path or options.model,
+        revision=options._hf_config_revision or options.revision,  # each repository has its own
+        token=options.hf_token,
     )
     if callable(options.hf_overrides):
         return options.hf_overrides(config)

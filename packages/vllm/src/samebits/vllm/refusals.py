@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.platforms import current_platform
 
 from samebits.vllm.architectures import MODEL_CLASSES
 
@@ -63,6 +64,8 @@ def _execution(config: VllmConfig) -> Iterator[_Check]:
     other_draw = "it draws tokens in another way"
     yield "speculative_config", config.speculative_config, other_draw
     yield "watermark_config", config.watermark_config, other_draw
+    no_hook = "without Triton, this CPU's model runner takes no other sampler"
+    yield "device", current_platform.uses_standalone_cpu_model_runner(), no_hook
 
     theirs, offload = "it needs vLLM's own layers", config.offload_config
     yield "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT, theirs

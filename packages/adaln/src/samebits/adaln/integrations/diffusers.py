@@ -68,13 +68,23 @@ def patch(
     grad_order: GradOrder = "tiled",
     round_weights: bool = False,
 ) -> Patch:
-    """Replaces the modulated norms and gated residuals of Qwen-Image, MiniMax-H3, Flux or Wan.
+    """Makes a diffusers transformer run its modulated norms and gated residuals on adaln's kernels.
+
+    It knows the blocks of Qwen-Image, MiniMax-H3, Flux and Wan. Their attention and projections
+    stay as they are: `samebits.models.patch` makes a whole transformer exact.
 
     Args:
         model: a pipeline's transformer, or one block.
-        rounding, grad_order: as for `adaln`. "eager" stays closest to the unpatched model.
+        rounding: as for `adaln`. `"eager"` stays closest to the unpatched model.
+        grad_order: as for `adaln`.
         round_weights: whether to round the norms' weights to the tokens' type, so that float32
             masters under autocast equal their 16-bit copy. Only MiniMax-H3's norms have weights.
+
+    Returns:
+        A handle, whose `undo()` brings the model's own code back.
+
+    Raises:
+        PatchError: if the model has no such block, or one whose code the patch doesn't know.
     """
     check_orders(rounding, grad_order)
     options: dict[str, Any] = {"rounding": rounding, "grad_order": grad_order}

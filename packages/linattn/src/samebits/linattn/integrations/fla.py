@@ -11,10 +11,14 @@ __all__ = ["patch"]
 
 
 def patch() -> Patch:
-    """Replaces `chunk_` and `fused_recurrent_` of GDN, KDA and GDN-2 in this process.
+    """Makes FLA's functions for GDN, KDA and GDN-2 run samebits' kernels, in this whole process.
 
-    Modules that imported them by name follow, and so do layers that keep one as an attribute, as
-    Megatron's do. transformers hides them in closures, and has its own patch.
+    It replaces the `chunk_` and `fused_recurrent_` form of each. That reaches modules that imported
+    them by name, and layers that keep one as an attribute, as Megatron's do. For a transformers
+    model, use `samebits.linattn.integrations.transformers.patch` instead.
+
+    Returns:
+        A handle, whose `undo()` brings FLA's functions back.
     """
     sites = [
         function_site(f"fla.ops.{rule}", f"{form}_{rule}", getattr(fla, f"{form}_{rule}"))

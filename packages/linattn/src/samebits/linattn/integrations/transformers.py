@@ -34,13 +34,21 @@ __all__ = ["patch"]
 
 
 def patch(model: nn.Module) -> Patch:
-    """Replaces the convolution, gates and rule in Qwen3-Next, Qwen3.5, Kimi Linear or OLMo hybrid.
+    """Makes a transformers model's linear-attention layers run samebits' kernels.
 
-    `generate` then keeps each layer's states in a `StateCache`, and samples that are packed in a
-    row are kept apart.
+    It replaces the convolution, the gates and the delta rule in Qwen3-Next, Qwen3.5, Kimi Linear
+    or OLMo hybrid. Given the same projections, they then return the same bits in `generate` as in
+    training, and samples that are packed in one row don't see each other. The model's other layers
+    stay as they are: `samebits.models.patch` makes a whole model exact.
 
     Args:
         model: a model, or any part of one.
+
+    Returns:
+        A handle, whose `undo()` brings the model's own code back.
+
+    Raises:
+        PatchError: if the model has no such layer, or one whose code the patch doesn't know.
     """
     return install(_sites(model), wanted=f"delta-rule layer in {type(model).__name__}")
 

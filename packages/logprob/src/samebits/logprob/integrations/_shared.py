@@ -4,9 +4,9 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from samebits.core.patching import PatchError
+from samebits.core.patching import PatchError, patched_methods, unwrapped
 from samebits.logprob import TokenStats, token_stats
 
 
@@ -31,10 +31,19 @@ def model_of(caller: dict[str, Any]) -> Any:
     return caller["self"]
 
 
-def in_compute_dtype(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in autocast's dtype, or else in the hidden states'."""
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+def chosen_dtype(lm_head: nn.Module) -> torch.dtype | None:
+    """The `dtype` that samebits-models patched this head with, which autocast doesn't override."""
+    forward = patched_methods(unwrapped(lm_head)[0]).get("forward")
+    return None if forward is None else forward.options.get("dtype")
+
+
+def in_compute_dtype(
+    hidden: Tensor, weight: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Both in `dtype`, else in autocast's, else in the hidden states'."""
+    if dtype is None:
+        kind = hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     # ZeRO-3 takes a gathered parameter's memory back before backward reads it.
     return hidden.to(dtype), weight.to(dtype, copy=hasattr(weight, "ds_id"))
 

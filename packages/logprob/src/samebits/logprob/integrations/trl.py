@@ -16,6 +16,7 @@ from samebits.logprob import (
 from samebits.logprob.integrations._model_head import Head, UnfusableError, fused_head
 from samebits.logprob.integrations._shared import (
     caller_variables,
+    chosen_dtype,
     in_compute_dtype,
     model_of,
     row_stats,
@@ -29,9 +30,17 @@ _METRIC_ROWS = 1024  # whose whole logits are held at a time
 
 
 def patch() -> Patch:
-    """Replaces TRL's fused LM head and its functions of logits, for every trainer in this process.
+    """Makes every TRL trainer in this process compute log-probs and entropies with samebits.
 
-    It may come before or after a trainer is made.
+    It replaces TRL's fused LM head, `selective_log_softmax`, `entropy_from_logits` and
+    `selective_log_softmax_and_entropy`. Their results are then float32, and don't depend on the
+    batch. Call it before or after a trainer is made. `samebits.models.patch` calls it for you.
+
+    Returns:
+        A handle, whose `undo()` brings TRL's functions back.
+
+    Raises:
+        PatchError: if this version of TRL lacks those functions, or gives them other parameters.
     """
     head, utils = "_ChunkedLogProbFunction", "trl.trainer.utils"
     sites = [
@@ -60,10 +69,13 @@ def _head(
     score_ids: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The targets' log-probs, each of `_OUTPUTS` that is asked for, and those of `score_ids`."""
+    dtype = None
     if (caller := caller_variables("trl.trainer.utils")) is not None:
-        head = _models_head(model_of(caller), hidden, logit_scale, final_logit_softcapping)
+        model = model_of(caller)
+        head = _models_head(model, hidden, logit_scale, final_logit_softcapping)
         hidden, logit_scale, final_logit_softcapping = head
-    hidden, weight = in_compute_dtype(hidden, weight)
+        dtype = chosen_dtype(model.get_output_embeddings())
+    hidden, weight = in_compute_dtype(hidden, weight, dtype)
     bias = None if bias is None else bias.clone()  # as for the weight under ZeRO-3
     options: dict[str, Any] = {
         "bias": bias,

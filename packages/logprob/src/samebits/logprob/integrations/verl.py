@@ -20,10 +20,18 @@ _PARALLEL = "verl.utils.megatron.tensor_parallel"
 
 
 def patch() -> Patch:
-    """Replaces verl's functions of logits, their Megatron twins and its two fused heads.
+    """Makes verl's engines in this process compute log-probs and entropies with samebits.
 
-    Call it in every worker process, before the engine is made: an engine keeps the entropy
-    function that it first saw.
+    It replaces verl's functions of logits, their versions for Megatron's vocabulary shards, and its
+    two fused LM heads. Their results are then float32, and don't depend on the batch. Call it in
+    every worker process before the engine is made, since an engine keeps the entropy function that
+    it first saw. `samebits.models.integrations.verl.patch` calls it for you.
+
+    Returns:
+        A handle, whose `undo()` brings verl's functions back.
+
+    Raises:
+        PatchError: if this version of verl lacks those functions, or gives them other parameters.
     """
     sites = [
         function_site(_FUNCTIONAL, "logprobs_from_logits", _logprob),

@@ -15,7 +15,6 @@ from samebits.core.patching import (
     Site,
     compose,
     install,
-    patched_methods,
 )
 from samebits.models.diffusers.attention import is_attention, why_left
 from samebits.models.diffusers.dry_run import DryRun
@@ -24,7 +23,7 @@ from samebits.models.diffusers.leaves import leaf_sites
 from samebits.models.diffusers.transformer import TransformerWrapper, check_setup
 from samebits.models.handle import ModelPatch, OnUncovered, report
 from samebits.models.leaves import FOREIGN, QUANTISED, has_foreign_forward, is_quantised
-from samebits.models.watch import Watch
+from samebits.models.watch import Watch, start_watching
 
 
 def cover(
@@ -64,7 +63,8 @@ def cover(
         if reported is None:  # an extension is undone with this, so it can't hold it itself
             known = frozenset(_by_name(transformer, "", reasons))
             extend = partial(cover, dtype=dtype, on_uncovered=on_uncovered, reported=known)
-            sites.append(_transformer_site(transformer, run, Watch(transformer, extend)))
+            watch = Watch(transformer, extend, on_uncovered)
+            sites.append(_transformer_site(transformer, run, watch))
         return install(sites, wanted="model") if sites else Patch({})
 
     def tell() -> Patch:
@@ -72,11 +72,9 @@ def cover(
         return Patch({})
 
     handle = compose(*(partial(patch_one, *x) for x in families.items()), tell, kind=ModelPatch)
-    for transformer in families:
-        wrapper: Any = patched_methods(transformer)["forward"].wrapper
-        wrapper.watch.remember()  # it may be an earlier patch's
     assert isinstance(handle, ModelPatch)
     handle.uncovered = uncovered
+    start_watching(((x, models[x]) for x in families), handle if reported is None else None)
     return handle
 
 

@@ -22,6 +22,10 @@ _HARMLESS_HOOKS = (
     "layerwise_casting",
     "peft_autocast_disable",
 )
+_SHARED_POSITIONS = (
+    "must be the same for every sample, since the model gives the first one's positions to all: "
+    "put each shape in a batch of its own"
+)
 
 
 class TransformerWrapper(PointwiseWrapper):
@@ -45,17 +49,28 @@ class TransformerWrapper(PointwiseWrapper):
 
     def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         check_setup(owner)
-        if self.watch is not None:
-            self.watch.catch_up()
         given = dict(zip(self.names, args, strict=False)) | kwargs
-        latents, mask = given.get("hidden_states"), given.get("encoder_hidden_states_mask")
-        if not isinstance(latents, Tensor):
+        if not isinstance(latents := given.get("hidden_states"), Tensor):
             return run(*args, **kwargs)  # it raises
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            refuse_if(has_inner_padding(mask), NOT_RIGHT_PADDED)
-        dtype = compute_dtype(latents.new_empty(0, dtype=owner.dtype), self.dtype)
+        _check_positions(given)
+        like = latents.new_empty(0, dtype=owner.dtype)
+        dtype = compute_dtype(like, self.dtype)
+        if self.watch is not None:
+            self.watch.catch_up(like.dtype, dtype)
         with computing_in(dtype, latents.device):
             return super().__call__(run, owner, *args, **kwargs)
+
+
+def _check_positions(given: dict[str, Any]) -> None:
+    """Raises if a sample's positions would depend on its padding or on its batch."""
+    mask, shapes = given.get("encoder_hidden_states_mask"), given.get("img_shapes")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        refuse_if(has_inner_padding(mask), NOT_RIGHT_PADDED)
+    if isinstance(shapes, list) and any(x != shapes[0] for x in shapes[1:]):
+        raise ValueError(f"img_shapes {_SHARED_POSITIONS}; got {shapes}")
+    for name in ("img_ids", "txt_ids"):
+        if (ids := given.get(name)) is not None and ids.ndim == 3:
+            refuse_if((ids != ids[:1]).any(), f"{name} {_SHARED_POSITIONS}")
 
 
 def check_setup(transformer: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from samebits.core.patching import isolated, stand_in
 from samebits.matmul import linear
 from samebits.models.parts.part import Part, in_order
-from samebits.models.precision import compute_dtype, rounded
+from samebits.models.precision import compute_dtype, computing_in, is_autocast_to_another, rounded
 
 
 def linear_part(module: nn.Module, *, is_head: bool) -> Part | None:
@@ -22,6 +22,9 @@ def _linear(
     module: Any, input: Tensor, *, dtype: torch.dtype | None, out_dtype: torch.dtype | None
 ) -> Tensor:
     weight, bias = module.weight, module.bias
+    if out_dtype is not None and dtype is not None and is_autocast_to_another(dtype, weight):
+        with computing_in(dtype, weight.device):  # a head is outside the layers' own autocast
+            return _linear(module, input, dtype=dtype, out_dtype=out_dtype)
     dtype = compute_dtype(weight, dtype)
     bias = None if bias is None else rounded(bias, dtype)
     return linear(rounded(input, dtype), rounded(weight, dtype), bias, out_dtype=out_dtype)

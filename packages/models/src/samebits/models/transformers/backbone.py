@@ -80,17 +80,19 @@ class BackboneWrapper(PointwiseWrapper):
             self.configs.give_back()
 
     def __call__(self, run: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.watch is not None and ENGINE not in kwargs:
-            self.watch.catch_up()
         given = dict(zip(self.names, args, strict=False)) | kwargs
         embedded = given.get("inputs_embeds")
         inputs = embedded if given.get("input_ids") is None else given["input_ids"]
         if inputs is None:
             return run(*args, **kwargs)  # it raises
-        like = next(owner.get_input_embeddings().parameters())
+        embedding = owner.get_input_embeddings()
+        if (like := next(embedding.parameters(), None)) is None:
+            like = embedding.weight  # FSDP1 leaves a plain tensor in a parameter's place
         if embedded is not None and embedded.element_size() < like.element_size():
             like = embedded  # FSDP keeps float32 masters, and gathers them in 16 bits
         dtype = compute_dtype(like, self.dtype)
+        if self.watch is not None and ENGINE not in kwargs:
+            self.watch.catch_up(like.dtype, dtype)
         changes = {} if embedded is None else {"inputs_embeds": rounded(embedded, dtype)}
         if ENGINE in kwargs:
             changes |= engine_arguments(inputs)

@@ -17,18 +17,17 @@ from samebits.core.patching import (
     compose,
     install,
     modules_of,
-    patched_methods,
 )
 from samebits.linattn.integrations.transformers import is_patched_layer
 from samebits.linattn.integrations.transformers import patch as patch_delta_rules
 from samebits.models.handle import ModelPatch, OnUncovered, report
 from samebits.models.leaves import FOREIGN, QUANTISED, has_foreign_forward, is_quantised
-from samebits.models.trainers import imported_trainers, patch_trainer
+from samebits.models.trainers import imported_trainers, patch_trainer, scores_tokens
 from samebits.models.transformers.backbone import BackboneWrapper, backbones_of
 from samebits.models.transformers.delta_rule import delta_rule_sites
 from samebits.models.transformers.dry_run import DryRun
 from samebits.models.transformers.leaves import leaf_sites
-from samebits.models.watch import Watch
+from samebits.models.watch import Watch, start_watching
 from samebits.swiglu.integrations.transformers import patch as patch_mlps
 
 
@@ -47,7 +46,8 @@ def cover(
         try:
             return patch_trainer(name)
         except PatchError as error:
-            uncovered[name] = f"its log-probs round differently from the model's: {error}"
+            if scores_tokens(name):
+                uncovered[name] = f"its log-probs round differently from the model's: {error}"
             return Patch({})
 
     def forwards() -> Patch:
@@ -61,7 +61,7 @@ def cover(
             extend = partial(
                 cover, dtype=dtype, on_uncovered=on_uncovered, reported=frozenset(uncovered)
             )
-            sites += _backbone_sites(model, run, Watch(model, extend))
+            sites += _backbone_sites(model, run, Watch(model, extend, on_uncovered))
         return install(sites, wanted="model") if sites else Patch({})
 
     handle = compose(
@@ -71,11 +71,9 @@ def cover(
         forwards,
         kind=ModelPatch,
     )
-    for _, backbone in backbones_of(model):
-        wrapper: Any = patched_methods(backbone)["forward"].wrapper
-        wrapper.watch.remember()  # it may be an earlier patch's
     assert isinstance(handle, ModelPatch)
     handle.uncovered = uncovered
+    start_watching(((x, "") for _, x in backbones_of(model)), handle if reported is None else None)
     return handle
 
 
@@ -102,7 +100,10 @@ def _plain_reasons(model: nn.Module, run: DryRun) -> Iterator[tuple[nn.Module, s
         elif head is not None and imported_trainers():
             if run.pointwise.get(module) and run.is_complete:
                 yield module, "caps its logits, which a trainer's fused head rounds differently"
-            if getattr(getattr(head, "bias", None), "dtype", None) is torch.float32:
+            elif module in run.divide_logits:
+                yield module, "divides its logits, where a trainer's fused head multiplies"
+            bias = getattr(head, "bias", None)
+            if isinstance(bias, nn.Parameter) and bias.dtype is torch.float32:
                 yield head, "has a float32 bias, which a trainer's fused head doesn't round"
 
 

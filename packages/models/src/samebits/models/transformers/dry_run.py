@@ -18,17 +18,21 @@ _MASK = ((0, 1, 1, 1),)
 
 
 class _InspectingWrapper(BackboneWrapper):
-    attended: list[nn.Module]
+    marker: dict[str, Any]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        marker = {INSPECTED: self.attended} if self.attends else {}
-        return super().__call__(*args, **kwargs, **marker)
+        return super().__call__(*args, **kwargs, **self.marker)
 
 
 class DryRun(DryRunBase):
     """`attends` says whether the model can take our attention."""
 
     attends = True
+
+    @property
+    def divide_logits(self) -> set[nn.Module]:
+        """The modules whose division of float32 values isn't a product with the reciprocal."""
+        return {self.real[x] for x in self.seen.divides_float32}
 
     def _run(self) -> Exception | None:
         error = super()._run()
@@ -43,6 +47,7 @@ class DryRun(DryRunBase):
 
     def _prepare(self, root: Any) -> Callable[[], object]:
         self._attended: list[nn.Module] = []
+        self._marker = {INSPECTED: self._attended} if self.attends else {}
         outermost = next((x for x in root.modules() if isinstance(x, PreTrainedModel)), None)
         if outermost is None or not backbones_of(root):
             raise TypeError("it holds no transformers model that takes tokens and positions")
@@ -53,7 +58,7 @@ class DryRun(DryRunBase):
         for name, backbone in backbones_of(root):
             options: Any = {"dtype": self.dtype, "attends": self.attends, "has_functions": False}
             wrapper = _InspectingWrapper(root, backbone, **options, watch=None)
-            wrapper.attended = self._attended
+            wrapper.marker = self._marker
             yield Site(name, backbone, "forward", wrapper, {})
 
     def _run_once(self, model: Any) -> None:
@@ -66,6 +71,18 @@ class DryRun(DryRunBase):
         if self.attends and (others or not self._attended):
             self.seen.stack += others
             raise UnsupportedAttentionError("it doesn't call transformers' registry as others do")
+        if self.attends and len(self.seen.lookups) > 1 and not model.training:
+            self._check_learned_positions(model, arguments)
+
+    def _check_learned_positions(self, model: Any, arguments: dict[str, Any]) -> None:
+        """Given a mask, the patch counts positions from 0. RoBERTa's own start further on."""
+        self._marker.clear()  # attention has been inspected, which takes a mask
+        ids, lookups = torch.full((1, 2), 2), []
+        for mask in (None, torch.ones_like(ids)):
+            self.seen.run(partial(model, input_ids=ids, **arguments | {"attention_mask": mask}))
+            lookups.append([x.flatten().tolist() for x in self.seen.lookups])
+        if lookups[0] != lookups[1]:
+            raise UnsupportedAttentionError("its positions don't start at 0")
 
     def _findings(self) -> Iterator[tuple[nn.Module, str]]:
         yield from super()._findings()

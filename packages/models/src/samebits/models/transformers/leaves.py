@@ -37,4 +37,5 @@ def _probed_part(module: nn.Module) -> Part | None:
 def _heads(model: nn.Module) -> set[nn.Module]:
     models: list[Any] = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
     heads = [head for x in models if (head := x.get_output_embeddings()) is not None]
-    return {getattr(x, "base_layer", x) for head in heads for x in unwrapped(head)}
+    adapted = (x.base_layer for head in heads for x in head.modules() if "base_layer" in x._modules)
+    return {*adapted, *(x for head in heads for x in unwrapped(head))}

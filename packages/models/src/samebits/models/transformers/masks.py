@@ -81,6 +81,11 @@ def describe_batch(
         _check_kind(mask_function)
     if q_length > 1 and mask_function.__name__ != "causal_mask_function":
         _check_causal(mask_function, batch_size, q_length, q_offset, device)
+    if kv_offset and local_size is None and getattr(config, "layer_types", None) is None:
+        raise ValueError(
+            "the cache has dropped keys, as the config's sliding_window asks, but this model's "
+            "attention has no window and would see them in training: set sliding_window to None"
+        )
     is_whole = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_length
     if attention_mask is None and is_whole and kv_offset == 0:
         return None

@@ -12,7 +12,10 @@ from samebits.sigma_h3.trajectory import Trajectory
 
 
 class RLScheduler:
-    """The base of both RL schedulers. It comes before diffusers' class among their bases."""
+    """The base class that gives `FlowMatchRLScheduler` and `MiniMaxH3RLScheduler` their `rollout`.
+
+    Use one of those two. In a subclass of your own, it must come before diffusers' class.
+    """
 
     config: Any
     sigmas: Any
@@ -24,7 +27,7 @@ class RLScheduler:
 
     @property
     def velocity_toward(self) -> str:
-        """Where the velocity that `step` takes points: "data" or "noise"."""
+        """Where the model's output points: `"data"` or `"noise"`."""
         raise NotImplementedError
 
     @contextmanager
@@ -36,14 +39,18 @@ class RLScheduler:
         noise_level: float = 0.7,
         window: Iterable[int] | None = None,
     ) -> Iterator[Trajectory]:
-        """Makes one run of the pipeline stochastic, and records it in the trajectory it yields.
+        """A `with` block in which one run of the pipeline takes noisy steps, and is recorded.
 
         Args:
-            generators: one a sample. Give the pipeline the same ones, for its first latents.
-            kind: "flow_grpo", "dance_grpo" or "cps".
-            noise_level: above 0, and at most 1 for "cps".
+            generators: a `torch.Generator` for each sample, from which its noise is drawn. Give the
+                pipeline the same objects, for its first latents.
+            kind: the formula of a noisy step: `"flow_grpo"`, `"dance_grpo"` or `"cps"`.
+            noise_level: how much noise a step adds. Above 0, and at most 1 for `"cps"`.
             window: the indices of the stochastic steps, such as `range(2, 6)`. The others are the
                 original scheduler's. None takes every step that can have noise.
+
+        Yields:
+            The trajectory, which holds each step's latents and log-prob once the pipeline has run.
         """
         if self._rollout is not None:
             raise RuntimeError("this scheduler is already in a rollout")

@@ -33,10 +33,12 @@ _DIGESTS = {"set_timesteps": "304b6417d763", "step": "652323ffad5c", "scale_nois
 
 
 class MiniMaxH3Scheduler(Upstream):  # type: ignore[misc]
-    """diffusers' class of this name, on samebits' kernels.
+    """A subclass of diffusers' `MiniMaxH3Scheduler` that runs on samebits' kernels.
 
-    What has no kernel is left to diffusers' own code: explicit sigmas, float64, tensors that
-    broadcast, and a blend at a timestep that isn't the schedule's.
+    Make one with `MiniMaxH3Scheduler.from_config(pipeline.scheduler.config)`. Its config, methods
+    and results are the original's, bit for bit. What has no kernel is left to diffusers' own code:
+    explicit sigmas, float64, tensors that broadcast, and a blend at a timestep that isn't the
+    schedule's.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -88,10 +90,15 @@ class MiniMaxH3Scheduler(Upstream):  # type: ignore[misc]
 
 
 class MiniMaxH3RLScheduler(RLScheduler, MiniMaxH3Scheduler):
-    """`MiniMaxH3Scheduler`, which samples an RL trajectory inside `rollout`."""
+    """A scheduler for RL on MiniMax-H3, to put in the place of a pipeline's `MiniMaxH3Scheduler`.
+
+    Make one with `MiniMaxH3RLScheduler.from_config(pipeline.scheduler.config)`. Inside `rollout` it
+    adds noise to the steps and records them for training. Outside, it steps as the original does.
+    """
 
     @property
     def velocity_toward(self) -> str:
+        """Where the model's output points. In MiniMax-H3 that is always `"data"`."""
         return "data"
 
     @classmethod
@@ -122,10 +129,16 @@ class MiniMaxH3RLScheduler(RLScheduler, MiniMaxH3Scheduler):
 
 
 class FlowMatchRLScheduler(RLScheduler, FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
-    """`FlowMatchEulerDiscreteScheduler`, which samples an RL trajectory inside `rollout`."""
+    """A scheduler for RL, to put in the place of a pipeline's `FlowMatchEulerDiscreteScheduler`.
+
+    It suits Flux, SD3, Qwen-Image and Wan. Make one with
+    `FlowMatchRLScheduler.from_config(pipeline.scheduler.config)`. Inside `rollout` it adds noise to
+    the steps and records them for training. Outside, it steps as the original does.
+    """
 
     @property
     def velocity_toward(self) -> str:
+        """Where the model's output points: `"noise"`, or `"data"` under `invert_sigmas`."""
         return "data" if self.config.invert_sigmas else "noise"
 
     @classmethod
@@ -177,7 +190,17 @@ class FlowMatchRLScheduler(RLScheduler, FlowMatchEulerDiscreteScheduler):  # typ
 
 
 def patch(target: Any) -> Patch:
-    """Gives a `MiniMaxH3Scheduler`, or each one in a pipeline, the methods of our class."""
+    """Makes diffusers' `MiniMaxH3Scheduler` objects run on samebits' kernels, with the same bits.
+
+    Args:
+        target: one scheduler, or a pipeline, all of whose MiniMax-H3 schedulers are patched.
+
+    Returns:
+        A handle, whose `undo()` brings diffusers' own code back.
+
+    Raises:
+        PatchError: if there is no such scheduler, or its code isn't what the patch knows.
+    """
     parts = {f"{name}.": part for name, part in getattr(target, "components", {}).items()}
     sites = []
     for prefix, part in (parts or {"": target}).items():

@@ -36,13 +36,20 @@ _IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm
 
 
 def patch(model: nn.Module, *, rounding: Literal["once", "eager"] = "once") -> Patch:
-    """Replaces the activation and product of every SiLU-gated MLP and set of experts in a model.
+    """Makes a transformers model compute `silu(gate) * up` with `swiglu`, in MLPs and in experts.
 
-    They are recognised by what they compute. A warning names any that is left as it is.
+    They are recognised by what they compute, whatever the model's family. A warning names any that
+    is left as it is. `samebits.models.patch` makes a whole model exact.
 
     Args:
         model: a model, or any part of one.
-        rounding: as for `swiglu`. "eager" stays closest to the unpatched model.
+        rounding: as for `swiglu`. `"eager"` stays closest to the unpatched model.
+
+    Returns:
+        A handle, whose `undo()` brings the model's own code back.
+
+    Raises:
+        PatchError: if the model has no such layer.
     """
     check_choice("rounding", rounding, ("once", "eager"))
     sites, left = _sites(model, rounding)

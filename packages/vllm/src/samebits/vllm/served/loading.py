@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -34,6 +37,9 @@ class Loader:
         self.shards = {f"{prefixes[owner]}.{name}": x for (owner, name), x in shards.items()}
         self.backbone, self.known = backbone, model.state_dict().keys()
         transforms = get_model_conversion_mapping(model)
+        if any(getattr(x, "is_concatenated", False) for x in prefixes):
+            # verl sends every family's experts one by one, under Qwen's names.
+            transforms = [*transforms, *get_checkpoint_conversion_mapping("qwen2_moe")]
         self.renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
         self.converters = [x for x in transforms if isinstance(x, WeightConverter)]
         ignored = [_DERIVED, *(model._keys_to_ignore_on_load_unexpected or ())]
