@@ -1,13 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(attention LANGUAGES NONE)
+set(HOPPER_ONLY ON)
 include(include/extension.cmake)
+add_subpackage_extension(rotary)  # rope and write_kv also run on other GPUs
 include(include/cpu.cmake)
-if(NOT TARGET _C)
-  return()
-endif()
-
-# wgmma exists on Hopper alone, so other GPUs find no code for attention and go to Triton.
-set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES 90a)
-
-# rope and write_kv run on those GPUs too, as an extension of their own.
-add_subpackage_extension(rotary)
