@@ -114,6 +114,8 @@ def faults_of_wheel(package: Package, wheel: Path) -> Iterator[str]:
     for backend in backends if package.name != "core" else ():
         if (owner := backend.parent.relative_to(package.folder / "src")) not in built:
             yield f"{wheel.name} has no CUDA extension in {owner}"
+    if (package.folder / "csrc/cpu").is_dir() and not any(x.match("_cpu*.so") for x in files):
+        yield f"{wheel.name} has no CPU kernel"
 
 
 def build(package: Package) -> list[Path]:
@@ -121,7 +123,8 @@ def build(package: Package) -> list[Path]:
     target = package.root / "dist" / package.tag
     shutil.rmtree(target, ignore_errors=True)
     command = ["uv", "build", f"--out-dir={target}", str(package.folder)]
-    subprocess.run(command, check=True, env=os.environ | {"SAMEBITS_CUDA": "on"})
+    for_every_gpu = {"SAMEBITS_CUDA": "on", "SAMEBITS_CUDA_ARCHITECTURES": ""}
+    subprocess.run(command, check=True, env=os.environ | for_every_gpu)
     return list(target.glob("*.whl"))
 
 
@@ -143,7 +146,9 @@ def main(arguments: list[str], root: Path = Path(__file__).parents[1]) -> int:
     for fault in faults:
         print(f"refused: {fault}", file=sys.stderr)
     if not faults:
-        print(f"{package.tag} is fit. To publish: git tag {package.tag} && git push --tags")
+        # One at a time: GitHub starts no workflow when over three tags are pushed together.
+        push = f"git tag {package.tag} && git push origin {package.tag}"
+        print(f"{package.tag} is fit. To publish: {push}")
     return int(bool(faults))
 
 

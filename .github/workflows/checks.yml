@@ -11,38 +11,43 @@ on:
 permissions:
   contents: read
 
-env:
-  PACKAGES: g++ git python3-dev python3-pip
-
 jobs:
   cpu:
-    runs-on: ubuntu-latest
-    container: nvidia/cuda:13.0.1-devel-ubuntu24.04
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - run: apt-get update && xargs apt-get install --yes <<<"$PACKAGES"
-        shell: bash
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
+      - uses: ./.github/actions/tools
+        with:
+          cuda: "13.0"
       - run: .ci/run
 
   workflows:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
-      - uses: docker://rhysd/actionlint:1.7.7
+      - uses: actions/checkout@v7
+      - id: linters
+        uses: mamba-org/setup-micromamba@v3
+        with:
+          environment-name: lint
+          create-args: actionlint shellcheck
+          init-shell: none
+      - run: PATH="$LINTERS/bin:$PATH" actionlint
+        env:
+          LINTERS: ${{ steps.linters.outputs.environment-path }}
 
   cells:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     outputs:
       sessions: ${{ steps.list.outputs.sessions }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
+      - uses: actions/checkout@v7
+      - uses: astral-sh/setup-uv@v7
       - id: list
         run: |
-          sessions=$(uvx nox --list --json --sessions matrix installs | jq -c 'map(.session)')
-          echo "sessions=$sessions" >>"$GITHUB_OUTPUT"
+          sessions=$(uvx nox --list --json --sessions matrix installs lower-bounds with-verl)
+          echo "sessions=$(jq -c 'map(.session)' <<<"$sessions")" >>"$GITHUB_OUTPUT"
 
   matrix:
     needs: cells
@@ -50,14 +55,15 @@ jobs:
       fail-fast: false
       matrix:
         session: ${{ fromJSON(needs.cells.outputs.sessions) }}
-    runs-on: ubuntu-latest
-    container: nvidia/cuda:13.0.1-devel-ubuntu24.04
-    timeout-minutes: 60
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
     steps:
-      - run: apt-get update && xargs apt-get install --yes <<<"$PACKAGES"
-        shell: bash
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
-      - run: git config --global --add safe.directory '*' && uvx nox --sessions "$SESSION"
+      - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0 # `installs` clones this checkout
+      - uses: ./.github/actions/tools
+        with:
+          cuda: "13.0" # for `installs`; a cell of the matrix fetches its own
+      - run: uvx nox --sessions "$SESSION"
         env:
           SESSION: ${{ matrix.session }}

@@ -19,8 +19,8 @@ jobs:
     env:
       SAMEBITS_CUDA: "on"
     steps:
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
+      - uses: actions/checkout@v7
+      - uses: astral-sh/setup-uv@v7
       - run: uv run nox -s gpu-tests -- -n 8
       - run: uv run nox -s vllm -- --gpu
       - run: uv run nox -s sanitize -- -n 8

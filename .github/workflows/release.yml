@@ -10,13 +10,15 @@ permissions:
 
 jobs:
   build:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0 # earlier golden hashes are compared
-      - uses: astral-sh/setup-uv@v6
+      - uses: ./.github/actions/tools
+        with:
+          cuda: "12.8" # older drivers also run it
       - name: Build the sdist, and the wheels from it
         run: |
           name="${GITHUB_REF_NAME%-v*}"
@@ -26,22 +28,24 @@ jobs:
             uv build --out-dir dist "packages/$name"
           else
             uv build --sdist --out-dir dist "packages/$name"
-            uvx cibuildwheel --output-dir dist dist/*.tar.gz
+            uvx cibuildwheel==4.4.0 --output-dir dist dist/*.tar.gz
           fi
         env:
           CIBW_BUILD: cp311-manylinux_x86_64 cp312-manylinux_x86_64 cp313-manylinux_x86_64
+          # Each cibuildwheel pins this name to one digest: for 4.4.0, the image 2026.12.09-1.
           CIBW_MANYLINUX_X86_64_IMAGE: manylinux_2_28
-          # CUDA 12, which older drivers also run.
-          CIBW_BEFORE_ALL: >-
-            dnf install --assumeyes dnf-plugins-core &&
-            dnf config-manager --add-repo
-            https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo &&
-            dnf install --assumeyes cuda-nvcc-12-8 cuda-cudart-devel-12-8
-          CIBW_ENVIRONMENT: SAMEBITS_CUDA=on CUDACXX=/usr/local/cuda-12.8/bin/nvcc
-          # matmul's CPU kernel must share torch's OpenMP threads, so no copy is bundled.
+          # nvcc 12.8 refuses a GCC above 14, so that one is named, whatever the image prefers.
+          CIBW_BEFORE_ALL: dnf install --assumeyes gcc-toolset-14-gcc-c++
+          # The runner's files are under /host in the container.
+          CIBW_ENVIRONMENT: >-
+            SAMEBITS_CUDA=on
+            CUDACXX=/host${{ env.CUDACXX }}
+            CUDAHOSTCXX=/opt/rh/gcc-toolset-14/root/usr/bin/g++
+            CXX=/opt/rh/gcc-toolset-14/root/usr/bin/g++
+          # The CPU kernels must share torch's OpenMP threads, so no copy is bundled.
           CIBW_REPAIR_WHEEL_COMMAND: auditwheel repair --exclude libgomp.so.1 -w {dest_dir} {wheel}
       - run: python3 tools/release.py "$GITHUB_REF_NAME" --wheels dist/*.whl
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: |
@@ -54,27 +58,37 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: astral-sh/setup-uv@v6
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: astral-sh/setup-uv@v7
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist
-      - if: hashFiles('dist/*-cp312-*.whl') != '' # the others have no kernel
+      # The packages that it needs come from PyPI, so this fails if they aren't released yet.
+      # The audit allows no spill, which holds for the Triton of this torch.
+      - name: Install the wheel as a user would
         run: |
+          shopt -s nullglob
           uv venv --no-project --python 3.12
-          uv pip install --no-sources ./shared dist/*-cp312-*.whl
-          .venv/bin/python tools/audit.py
-          .venv/bin/samebits check --backend cuda
+          uv pip install --no-config --no-sources "torch==2.11.*" dist/*-{cp312-*,py3-none-any}.whl
+      - name: Run it
+        run: |
+          source .venv/bin/activate
+          case "${GITHUB_REF_NAME%-v*}" in
+            core) samebits --help ;;
+            models) uv pip install --no-config transformers && samebits drift --device cuda ;;
+            vllm) python -c "import samebits.vllm.served.model" && samebits drift --device cuda ;;
+            *) python tools/audit.py && samebits check --backend cuda ;;
+          esac
 
   publish:
     needs: prove
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     environment: pypi
     permissions:
       id-token: write # trusted publishing
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist

@@ -1,6 +1,8 @@
-"""What a package's build does on a machine that can't compile its kernels."""
+"""What a package's build compiles on each kind of machine."""
 
 import os
+import pty
+import re
 import subprocess
 import sys
 import tomllib
@@ -9,6 +11,75 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[2] / "packages" / "logprob"
+# Stands in for CMake's search for compilers, and prints the extensions in place of building them.
+NO_COMPILERS = """
+function(enable_language)
+endfunction()
+function(find_package)
+endfunction()
+function(add_library name)
+  add_custom_target(${name})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+endfunction()
+function(pybind11_add_module name)
+  add_custom_target(${name})
+endfunction()
+function(target_link_libraries module scope kernels)
+  get_target_property(gpus ${kernels} CUDA_ARCHITECTURES)
+  message(STATUS "builds ${module} for ${gpus}")
+endfunction()
+foreach(command target_include_directories target_compile_options target_link_options install)
+  function(${command})
+  endfunction()
+endforeach()
+"""
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def run(package=PACKAGE, *options, gpus="9.0", nvcc="12.8", **variables):
+        """With an nvidia-smi and an nvcc that only print their answers."""
+        for tool, answer in {"nvidia-smi": gpus, "nvcc": f"tools, release {nvcc}, V"}.items():
+            (tmp_path / tool).write_text(f"#!/bin/sh\nprintf '{answer}\\n'\n")
+            (tmp_path / tool).chmod(0o755)
+        unset = dict.fromkeys(("SAMEBITS_CUDA", "SAMEBITS_CUDA_ARCHITECTURES"), "")
+        path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+        cmake = [sys.executable, "-m", "cmake", "-S", package, "-B", tmp_path / "build"]
+        return subprocess.run(
+            [*cmake, f"-DCMAKE_CUDA_COMPILER={tmp_path / 'nvcc'}", *options],
+            env=os.environ | unset | path | variables,
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "portable", "for_hopper"),
+    [
+        ("No devices were found", {}, None, False),
+        ("7.5", {}, None, False),
+        ("8.6\n8.9", {}, "80", False),
+        ("9.0\n9.0", {}, "90", True),
+        ("12.0", {}, "90-virtual", False),
+        ("8.0\n10.0\n9.0", {}, "80;90", True),
+        ("9.0", {"SAMEBITS_CUDA": "off"}, None, False),
+        ("", {"SAMEBITS_CUDA": "on"}, "80-real;90", True),
+        ("", {"SAMEBITS_CUDA_ARCHITECTURES": "90-real"}, "90-real", True),
+        ("9.0", {"SAMEBITS_CUDA": "on", "SAMEBITS_CUDA_ARCHITECTURES": "80"}, "80", False),
+    ],
+)
+def test_only_what_the_gpus_can_run_is_built(
+    configure, gpus, variables, portable, for_hopper, tmp_path
+):
+    (stubs := tmp_path / "stubs.cmake").write_text(NO_COMPILERS)
+    result = configure(PACKAGE, f"-DCMAKE_PROJECT_INCLUDE={stubs}", gpus=gpus, **variables)
+    assert result.returncode == 0, result.stderr
+    expected = dict.fromkeys(("_C", "sampling"), portable) if portable else {}
+    expected |= {"linear": "90a"} if for_hopper else {}
+    assert dict(re.findall(r"builds (\w+) for (\S+)", result.stdout)) == expected
+    assert bool(re.search(r"for sm_\d+.*: about \d+ minutes", result.stdout)) == bool(portable)
 
 
 @pytest.mark.parametrize(
@@ -19,32 +90,37 @@ PACKAGE = Path(__file__).parents[2] / "packages" / "logprob"
         ("yes", 1, "SAMEBITS_CUDA must be auto, on or off, got 'yes'"),
     ],
 )
-def test_an_nvcc_from_before_hopper_is_named(mode, status, text, tmp_path):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.5, V11.5.119'\n")
-    nvcc.chmod(0o755)
-    cmake = [sys.executable, "-m", "cmake", "-S", PACKAGE, "-B", tmp_path / "build"]
-    result = subprocess.run(
-        [*cmake, f"-DCMAKE_CUDA_COMPILER={nvcc}"],
-        env=os.environ | {"SAMEBITS_CUDA": mode},
-        capture_output=True,
-        text=True,
-    )
+def test_an_nvcc_from_before_hopper_is_named(configure, mode, status, text):
+    result = configure(nvcc="11.5", SAMEBITS_CUDA=mode)
     assert result.returncode == status
     assert text in " ".join(result.stderr.split())
 
 
-def test_matmul_builds_without_any_compiler(tmp_path):
-    cmake = [sys.executable, "-m", "cmake", "-S", PACKAGE.with_name("matmul"), "-B", tmp_path]
+def test_matmul_builds_without_any_compiler(configure, tmp_path):
     absent = str(tmp_path / "absent")
-    result = subprocess.run(
-        cmake,
-        env=os.environ | {"CXX": absent, "CUDACXX": absent, "SAMEBITS_CUDA": "auto"},
-        capture_output=True,
-        text=True,
-    )
+    matmul = PACKAGE.with_name("matmul")
+    result = configure(matmul, "-UCMAKE_CUDA_COMPILER", CXX=absent, CUDACXX=absent)
     assert result.returncode == 0
-    assert "will give the same bits, slowly" in " ".join(result.stderr.split())
+    for text in ("nvcc was not found", "will give the same bits, slowly"):
+        assert text in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("has_terminal", [True, False])
+def test_the_notice_reaches_the_terminal_past_a_captured_log(has_terminal):
+    screen, terminal = pty.openpty()
+    notice = [sys.executable, PACKAGE / "include/notice.py", "Compiling"]
+    session = ["setsid", "--wait", *(["--ctty"] if has_terminal else [])]
+    result = subprocess.run(
+        [*session, *notice, "sh", "-c", "echo log; exit 3"], stdin=terminal, capture_output=True
+    )
+    os.write(terminal, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert (result.returncode, result.stdout, result.stderr) == (3, b"log\n", b"")
+    assert (b"Compiling" in shown) == has_terminal
 
 
 def test_the_workspace_binds_no_install_into_another_environment():

@@ -2,10 +2,13 @@
 
 import json
 import subprocess
+import tomllib
 import zipfile
+from pathlib import Path
 
 import pytest
 import release
+from packaging.requirements import Requirement
 
 
 class Repository:
@@ -67,6 +70,26 @@ def test_an_unfit_release_is_refused(repository, commit, options, reason, capsys
     repository.commit(**commit)
     assert repository.release(**options) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_a_wheel_without_its_cpu_kernel_is_refused(repository, capsys):
+    (repository.folder / "csrc/cpu").mkdir(parents=True)
+    assert repository.release() == 1
+    assert "has no CPU kernel" in capsys.readouterr().err
+
+
+def test_the_packages_ask_for_todays_versions_of_each_other():
+    """uv ignores these ranges in a workspace, so nothing else would notice a stale one."""
+    root = Path(release.__file__).parents[1]
+    names = ["core", *(path.parent.name for path in root.glob("packages/*/pyproject.toml"))]
+    packages = {name: release.Package(root, name) for name in names}
+    for package in packages.values():
+        assert f"\n## {package.version}\n" in (package.folder / "CHANGELOG.md").read_text()
+        project = tomllib.loads((package.folder / "pyproject.toml").read_text())["project"]
+        for requirement in map(Requirement, project["dependencies"]):
+            if requirement.name.startswith("samebits-"):
+                version = packages[requirement.name.removeprefix("samebits-")].version
+                assert version in requirement.specifier, (package.name, requirement)
 
 
 def test_a_used_version_and_uncommitted_changes_are_refused(repository, capsys):
