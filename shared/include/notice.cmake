@@ -1,10 +1,10 @@
 # Says what is being compiled, and for about how long.
 
 function(add_notice kernels)
-  # Core-minutes for all the packages, which a clone builds together. No file takes much over two.
-  set(work 6)
+  # Core-minutes for all the packages, which a clone builds together. The slowest file takes two.
+  set(work 7)
   if(build_for_hopper)
-    set(work 16)
+    set(work 13)
   endif()
   cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
   math(EXPR minutes "2 + ${work} / ${cores}")
