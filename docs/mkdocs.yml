@@ -21,7 +21,10 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: { warnings: false }  # it would reject "q, k: ..." in Args
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warnings: false  # a strict build would reject "q, k: ..." in Args
             docstring_section_style: list
             filters: ["!^_"]
             group_by_category: false

@@ -48,7 +48,8 @@ def api_page(package: str) -> str:
 
 
 def on_config(config: MkDocsConfig) -> None:
-    config.nav.append({"API": [API_INDEX, *({x: f"docs/api/{x}.md"} for x in PACKAGES)]})
+    reference = [API_INDEX, *({x: f"docs/api/{x}.md"} for x in PACKAGES)]
+    config["nav"].append({"API": reference})
     python = config.plugins["mkdocstrings"].config.handlers["python"]
     python["paths"] = [str(folder / "src") for folder in PACKAGES.values()]
 
