@@ -2,18 +2,9 @@
 // compiled for sm_90 or later. In other code they start in order, and the calls below do nothing.
 #pragma once
 
-#include "samebits/launch.cuh"
 #include "samebits/sm90/grid_dependency.cuh"
 
 namespace samebits::adaln {
-
-template <typename Kernel>
-bool can_start_early(Kernel kernel, Stream stream) {
-  cudaFuncAttributes attributes;
-  check(cudaSetDevice(stream.device));
-  check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90;
-}
 
 // Comes before a kernel's first access to global memory.
 __device__ __forceinline__ void wait_for_earlier_kernels() {

@@ -2,6 +2,7 @@
 // additions must be serial, so in a long sum many warps load the terms and one warp adds them.
 #include "early_start.cuh"
 #include "gradient.cuh"
+#include "samebits/architecture.cuh"
 #include "samebits/launch.cuh"
 
 namespace samebits::adaln {
@@ -282,7 +283,7 @@ void fold_tiles(const Tiling& tiling, int width, const Partials& partials, const
   const auto list = TableList::of([&](int table) { return grads.of[table].data != nullptr; });
   const int strips = ceil_div(width, kWarp);
   Grid grid{int64_t{tiling.groups} * tiling.banks * strips * list.count, kLoaderThreads};
-  grid.starts_early = can_start_early(sum_partials_kernel, stream);
+  grid.starts_early = is_compiled_for_sm90(sum_partials_kernel, stream.device);
   launch(sum_partials_kernel, grid, stream, tiling, width, partials, grad_gate, grads, list,
          strips);
 }

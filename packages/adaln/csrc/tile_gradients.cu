@@ -1,6 +1,7 @@
 // The fast backward: the gradients of x and the branch, and the tables' partial sums, in one pass.
 #include "early_start.cuh"
 #include "gradient.cuh"
+#include "samebits/architecture.cuh"
 #include "samebits/launch.cuh"
 #include "samebits/sm90/cache_policy.cuh"
 #include "samebits/sm90/cp_async.cuh"
@@ -239,7 +240,8 @@ bool launch_tile_gradients(const Backward& call, const Tiling& tiling, const Par
   const auto kernel = tile_gradients_kernel<T, Norm, Weighted, GateCopy, Residual>;
   Grid grid{fold_count(tiling), threads, bytes};
   // With few tiles, an early start could give two each to the SMs that come free first.
-  grid.starts_early = tiling.groups * tiling.tiles > sms && can_start_early(kernel, stream);
+  grid.starts_early =
+      tiling.groups * tiling.tiles > sms && is_compiled_for_sm90(kernel, stream.device);
   launch(kernel, grid, stream, call, tiling, partials);
   return true;
 }

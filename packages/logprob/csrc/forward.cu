@@ -4,6 +4,7 @@
 #include "accumulator.cuh"
 #include "group_loader.cuh"
 #include "rows.cuh"
+#include "samebits/architecture.cuh"
 #include "samebits/launch.cuh"
 #include "samebits/sm90/cluster.cuh"
 #include "samebits/sm90/warpgroup.cuh"
@@ -204,10 +205,7 @@ void launch_forward(const Logits& logits, const Targets& targets, const RowOptio
 }  // namespace
 
 int max_blocks_per_row(int device) {
-  cudaFuncAttributes attributes;
-  check(cudaSetDevice(device));
-  check(cudaFuncGetAttributes(&attributes, forward_kernel<float, false, false, false>));
-  return attributes.ptxVersion >= 90 ? kMaxCluster : 1;
+  return is_compiled_for_sm90(forward_kernel<float, false, false, false>, device) ? kMaxCluster : 1;
 }
 
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,

@@ -11,6 +11,5 @@ SAMEBITS_FIELDS(Drawn, tokens, logprob, filtered_logprob, cutoff);
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", &samebits::probe);
-  module.def("can_start_early", &can_start_early);
-  samebits::def_launcher(module, "draw", &draw, "logits, options, workspace, out, starts_early");
+  samebits::def_launcher(module, "draw", &draw, "logits, options, workspace, out");
 }

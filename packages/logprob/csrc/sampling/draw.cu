@@ -2,6 +2,7 @@
 // the draw work on those, and read again only the few groups that matter: see
 // sampling/reference.py.
 #include "filter.cuh"
+#include "samebits/architecture.cuh"
 #include "samebits/launch.cuh"
 #include "samebits/sm90/grid_dependency.cuh"
 
@@ -145,22 +146,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-bool can_start_early(int device) {
-  cudaFuncAttributes attributes;
-  check(cudaSetDevice(device));
-  check(cudaFuncGetAttributes(&attributes, draw_kernel<float>));
-  return attributes.ptxVersion >= 90;
-}
-
 void draw(const Rows& logits, const Options& options, const Workspace& workspace, const Drawn& out,
-          bool starts_early, Stream stream) {
+          Stream stream) {
   const int groups = ceil_div(logits.width, kGroup), tiles = ceil_div(groups, kSumThreads);
   with_float_type(logits.dtype, [&](auto element) {
     using T = decltype(element);
     launch(sum_groups_kernel<T>, {logits.count * tiles, kSumThreads}, stream, logits,
            options.temperature, workspace.groups, groups, static_cast<unsigned>(tiles));
-    launch(draw_kernel<T>, {logits.count, kThreads, 0, 1, starts_early}, stream, logits, options,
-           workspace, out, groups);
+    Grid grid{logits.count, kThreads};
+    grid.starts_early = is_compiled_for_sm90(draw_kernel<T>, stream.device);
+    launch(draw_kernel<T>, grid, stream, logits, options, workspace, out, groups);
   });
 }
 

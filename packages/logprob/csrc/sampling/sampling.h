@@ -39,10 +39,7 @@ struct Drawn {
   float *logprob, *filtered_logprob, *cutoff;
 };
 
-// Whether the second kernel may start before the first ends, which needs code for sm_90 or later.
-bool can_start_early(int device);
-
 void draw(const Rows& logits, const Options& options, const Workspace& workspace, const Drawn& out,
-          bool starts_early, Stream stream);
+          Stream stream);
 
 }  // namespace samebits::logprob::sampling

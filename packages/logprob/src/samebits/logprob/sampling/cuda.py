@@ -1,7 +1,6 @@
 """The CUDA backend: hands tensors and sizes to the kernels in csrc/sampling."""
 
 import importlib
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -36,13 +35,7 @@ def draw(call: Draw, out: Drawn) -> None:
             "ids": out.tokens.new_empty(groups, dtype=torch.int32) if call.filtered else None,
         },
         out=out._asdict(),
-        starts_early=_can_start_early(call.logits.get_device()),
     )
-
-
-@cache
-def _can_start_early(device_index: int) -> bool:
-    return bool(_C.can_start_early(device_index))
 
 
 def _integers(values: Tensor | None, number: int) -> Fields:
