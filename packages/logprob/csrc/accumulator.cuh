@@ -45,6 +45,15 @@ __device__ __forceinline__ float warp_max(float value) {
   return __int_as_float(flipped(__reduce_max_sync(kAllLanes, flipped(__float_as_int(value)))));
 }
 
+// A warp sums all four bins at once: lane l works on the bin at depth `l / kBinLanes`.
+constexpr int kBinLanes = kWarp / kBins;
+
+__device__ __forceinline__ int64_t bin_lanes_sum(int64_t value) {
+#pragma unroll
+  for (int half = kBinLanes / 2; half > 0; half /= 2) value = butterfly_add(value, half);
+  return value;
+}
+
 // Its methods are called by whole warps. Without `Squares`, sum_squared stays 0.
 template <bool Stats, bool Squares = Stats>
 class Accumulator {
@@ -100,20 +109,24 @@ class Accumulator {
     if constexpr (Squares) add_to(2, 3, squares_count, sums.sum_squared());
   }
 
-  // Every lane gets it.
-  __device__ __forceinline__ Summary<Stats> summary() {
-    Summary<Stats> result{max_logit_, {max_exponent_ >> 4, {}}, {max_exponent_ >> 3, {}}};
-#pragma unroll
-    for (int depth = 0; depth < kBins; ++depth) {
-#pragma unroll
-      for (int i = 0; i < kLinear; ++i) {
-        result.linear.sums[depth][i] = Bins<1>::warp_sum(slot(i, result.linear.top - depth));
-      }
-      if constexpr (Squares) {
-        result.squares.sums[depth][0] = Bins<1>::warp_sum(slot(2, result.squares.top - depth));
-      }
+  // Sums the lanes' bins into `out`, in shared memory. Without `Stats`, it skips squares.sums.
+  __device__ __forceinline__ void store_summary(Summary<Stats>& out) {
+    const int lane = threadIdx.x % kWarp, depth = lane / kBinLanes, first = lane % kBinLanes;
+    int64_t sums[3] = {};
+    __syncwarp();
+    unrolled<kSums>([&](int ring) {
+      const int64_t* lanes = &slot(ring, (max_exponent_ >> (ring == 2 ? 3 : 4)) - depth) - lane;
+      unrolled<kWarp / kBinLanes>([&](int i) { sums[ring] += lanes[first + i * kBinLanes]; });
+      sums[ring] = bin_lanes_sum(sums[ring]);
+    });
+    if (lane == 0) {
+      out.max_logit = max_logit_;
+      out.linear.top = max_exponent_ >> 4, out.squares.top = max_exponent_ >> 3;
     }
-    return result;
+    if (first == 0) {
+      unrolled<kLinear>([&](int i) { out.linear.sums[depth][i] = sums[i]; });
+      if (Stats) out.squares.sums[depth][0] = sums[2];
+    }
   }
 
  private:

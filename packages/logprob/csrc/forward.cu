@@ -1,8 +1,11 @@
 // Forward reads the logits once and is only just memory-bound: an H100 can issue about 20
 // instructions for each bf16 logit that it loads, and the contract takes 15 to 18. So each thread
 // sums whole groups of 32 logits, and the threads' sums meet only at the end of the row.
+#include <algorithm>
+
 #include "accumulator.cuh"
 #include "group_loader.cuh"
+#include "merge.cuh"
 #include "rows.cuh"
 #include "samebits/architecture.cuh"
 #include "samebits/launch.cuh"
@@ -12,8 +15,7 @@
 namespace samebits::logprob {
 namespace {
 
-constexpr int kMaxThreads = 384;
-constexpr int kMaxCluster = 8;
+constexpr int kPortableCluster = 8;  // a kernel must opt in to more
 constexpr int kRowThreads = 256;
 
 // Launch bounds that cap a thread's registers. Blocks never have more than kMaxThreads.
@@ -27,76 +29,11 @@ constexpr Bounds kBounds = Capped           ? Bounds{512, 1}   // 128 registers
                            : Stats          ? Bounds{512, 2}   // 64
                                             : Bounds{384, 3};  // 56
 
-template <bool Stats>
-struct alignas(16) SharedStorage {
-  Summary<Stats> of_warps[kMaxThreads / kWarp];
-  Summary<Stats> of_blocks[kMaxCluster];  // in a cluster's first block
-  sm90::Mbarrier received;                // counts their bytes
-};
-
 template <typename T, bool Stats, bool Squares>
 struct WarpStorage {
   typename GroupLoader<T>::Buffer buffer;
   typename Accumulator<Stats, Squares>::Rings rings;
 };
-
-// Sums the lanes' bins, which are in shared memory, as the top four from `top` down.
-template <int N>
-__device__ __forceinline__ Bins<N> merge_bins(const Bins<N>& own, bool present, int64_t top) {
-  const int gap = present ? min(top - own.top, int64_t{kBins}) : kBins;
-  Bins<N> total{top, {}};
-#pragma unroll
-  for (int depth = 0; depth < kBins; ++depth) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      total.sums[depth][i] = Bins<N>::warp_sum(depth >= gap ? own.sums[depth - gap][i] : 0);
-    }
-  }
-  return total;
-}
-
-// Called by a warp, for at most 32 summaries in shared memory. Every lane gets the result.
-template <bool Stats>
-__device__ __forceinline__ Summary<Stats> merge_summaries(const Summary<Stats>* summaries,
-                                                          int count, float scale) {
-  const bool present = threadIdx.x < count;
-  const Summary<Stats>& own = summaries[present ? threadIdx.x : 0];
-  Summary<Stats> total = Summary<Stats>::empty();
-  total.max_logit = warp_max(own.max_logit);
-  const int64_t exponent = group_shift(total.max_logit, scale).exponent;
-  total.linear = merge_bins(own.linear, present, exponent >> 4);
-  if constexpr (Stats) total.squares = merge_bins(own.squares, present, exponent >> 3);
-  return total;
-}
-
-// Merges the warps' summaries, and then the blocks'. Returns true in the first warp of the
-// cluster's first block, whose `summary` is then the whole row's.
-template <bool Stats>
-__device__ __forceinline__ bool merge_row(Summary<Stats>& summary, SharedStorage<Stats>& shared,
-                                          float scale, int rank, int blocks_per_row) {
-  if (threadIdx.x % kWarp == 0) shared.of_warps[threadIdx.x / kWarp] = summary;
-  __syncthreads();
-  if (threadIdx.x >= kWarp) return false;
-  summary = merge_summaries(shared.of_warps, blockDim.x / kWarp, scale);
-#if __CUDA_ARCH__ >= 900
-  if (blocks_per_row == 1) return true;
-  // The first block counts the bytes as they arrive, which spares a cluster barrier and its fence.
-  Summary<Stats>& own = shared.of_blocks[rank];
-  if (threadIdx.x == 0) own = summary;
-  __syncwarp();
-  if (rank != 0) {
-    if (threadIdx.x < sizeof(own) / sizeof(float2)) {
-      float2* words = reinterpret_cast<float2*>(&own) + threadIdx.x;
-      sm90::store_remote(words, *words, shared.received, 0);
-    }
-    return false;
-  }
-  if (threadIdx.x == 0) shared.received.arrive_and_expect_tx((blocks_per_row - 1) * sizeof(own));
-  shared.received.wait(0);
-  summary = merge_summaries(shared.of_blocks, blocks_per_row, scale);
-#endif
-  return true;
-}
 
 // Grid: rows x blocks_per_row, with one cluster a row. All warps stride over the row, 32 groups at
 // a step. After the merge, one warp stores the row's state, statistics and targets' log-probs.
@@ -128,7 +65,7 @@ __global__ void __launch_bounds__(kBounds<T, Stats, Capped>.threads,
       sm90::fence_barrier_init();
     }
     sm90::cluster_arrive_relaxed();
-    if (warp == 0) sm90::cluster_wait();  // the first block's barrier now exists
+    sm90::cluster_wait();  // the first block's barrier now exists
   }
 #endif
   Accumulator<Stats, Squares> accumulator(storage.rings);
@@ -153,13 +90,10 @@ __global__ void __launch_bounds__(kBounds<T, Stats, Capped>.threads,
   if (wanted) {
     while (loader.has_step()) accumulator.add(loader.next(), cap, scale);
   }
-#if __CUDA_ARCH__ >= 900
-  if (blocks_per_row > 1 && warp != 0) sm90::cluster_wait();
-#endif
   sm90::cp_async_wait<0>();  // a skipped row's copy
-  Summary<Stats> summary = accumulator.summary();
-  if (!merge_row(summary, shared, scale, rank, blocks_per_row)) return;
-  write_scores(summary, status, targets, out, row, [&](int64_t k, int64_t id) {
+  accumulator.store_summary(shared.of_warps[warp]);
+  if (!merge_row(shared, scale, warp, rank, blocks_per_row)) return;
+  write_scores(shared.of_row, status, scale, targets, out, row, [&](int64_t k, int64_t id) {
     return cap(static_cast<float>(k < kWarp ? first_logit : start[id]));
   });
 }
@@ -191,21 +125,45 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
+template <typename T, bool Stats, bool Squares>
+constexpr int shared_bytes(int threads) {
+  return sizeof(SharedStorage<Stats>) + threads / kWarp * sizeof(WarpStorage<T, Stats, Squares>);
+}
+
+template <auto Kernel>
+void allow_large_clusters(int device) {
+  thread_local int allowed_on = -1;
+  if (allowed_on == device) return;
+  check(cudaSetDevice(device));
+  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  allowed_on = device;
+}
+
 template <typename T, bool Stats, bool Squares, bool Capped>
 void launch_forward(const Logits& logits, const Targets& targets, const RowOptions& options,
                     const Scores& out, const LaunchShape& shape, Stream stream) {
-  const int bytes =
-      sizeof(SharedStorage<Stats>) + shape.threads / kWarp * sizeof(WarpStorage<T, Stats, Squares>);
-  const Grid grid{logits.rows.count * shape.blocks_per_row, shape.threads, bytes,
-                  shape.blocks_per_row};
-  launch(forward_kernel<T, Stats, Squares, Capped>, grid, stream, logits, targets, options, out,
+  constexpr auto kKernel = forward_kernel<T, Stats, Squares, Capped>;
+  if (shape.blocks_per_row > kPortableCluster) allow_large_clusters<kKernel>(stream.device);
+  const Grid grid{logits.rows.count * shape.blocks_per_row, shape.threads,
+                  shared_bytes<T, Stats, Squares>(shape.threads), shape.blocks_per_row};
+  launch(kKernel, grid, stream, logits, targets, options, out,
          static_cast<unsigned>(shape.blocks_per_row));
 }
 
 }  // namespace
 
 int max_blocks_per_row(int device) {
-  return is_compiled_for_sm90(forward_kernel<float, false, false, false>, device) ? kMaxCluster : 1;
+  // A slice of a GPU may have no room for 16 blocks. This kernel's blocks are the largest.
+  constexpr auto kKernel = forward_kernel<float, true, true, true>;
+  if (!is_compiled_for_sm90(kKernel, device)) return 1;
+  constexpr int kBytes = shared_bytes<float, true, true>(kMaxThreads);
+  check(cudaSetDevice(device));
+  allow_large_clusters<kKernel>(device);
+  allow_shared_bytes(reinterpret_cast<const void*>(kKernel), device, kBytes);
+  const cudaLaunchConfig_t config{dim3(kMaxCluster), dim3(kMaxThreads), kBytes};
+  int blocks;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kKernel, &config));
+  return std::min(blocks, kMaxCluster);
 }
 
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,

@@ -41,12 +41,12 @@ __device__ __forceinline__ RowStatus row_status(const Targets& targets, const Ro
 // logit.
 template <bool Stats, typename TargetLogit>
 __device__ __forceinline__ void write_scores(const Summary<Stats>& summary, const RowStatus& status,
-                                             const Targets& targets, const Scores& out, int64_t row,
-                                             TargetLogit&& target_logit) {
+                                             float scale, const Targets& targets, const Scores& out,
+                                             int64_t row, TargetLogit&& target_logit) {
   const bool finite = status.active && !status.invalid && fabsf(summary.max_logit) < CUDART_INF_F;
   const float fill = status.active ? CUDART_NAN_F : 0.0f;
-  const RowState state = finite ? summary.finish(status.scale(), status.temperature)
-                                : RowState{fill, fill, fill, fill, fill};
+  const RowState state =
+      finite ? summary.finish(scale, status.temperature) : RowState{fill, fill, fill, fill, fill};
   if (threadIdx.x % kWarp == 0) {
     if (out.state != nullptr) out.state[row] = state;
     if constexpr (Stats) {

@@ -12,11 +12,15 @@ namespace {
 
 constexpr int kSumThreads = 128;
 
+// Caps the usual kernels at 64 registers, which the compiler would just exceed. 0 sets no cap.
+template <typename T, bool Capped>
+constexpr int kSumBlocks = kPackedMinMax<T, Capped> ? 8 : 0;
+
 // Grid: one warp for each row and split. The warps of a row stride over the groups that lie wholly
 // in the shard, and each stores its sums. Split 0 also copies the boundary groups and the targets'
 // logits into the message.
 template <typename T, bool Stats, bool Capped>
-__global__ void __launch_bounds__(kSumThreads)
+__global__ void __launch_bounds__(kSumThreads, kSumBlocks<T, Capped>)
     sum_shard_kernel(Logits logits, Targets targets, RowOptions options, Shard shard) {
   const int warp = sm90::warp_uniform(threadIdx.x / kWarp);
   const int64_t part = int64_t{blockIdx.x} * (kSumThreads / kWarp) + warp;
@@ -33,11 +37,13 @@ __global__ void __launch_bounds__(kSumThreads)
 
   __shared__ typename GroupLoader<T>::Buffer buffers[kSumThreads / kWarp];
   __shared__ typename Accumulator<Stats>::Rings rings[kSumThreads / kWarp];
+  __shared__ Summary<Stats> summaries[kSumThreads / kWarp];
   GroupLoader<T> loader(buffers[warp], start + head, body_end - head, split, shard.splits);
   Accumulator<Stats> accumulator(rings[warp]);
   while (loader.has_step()) accumulator.add(loader.next(), cap, scale);
-  const Summary<Stats> summary = accumulator.summary();
-  if (lane == 0) store_part(shard.parts + part * kPartWords, summary);
+  accumulator.store_summary(summaries[warp]);
+  __syncwarp();
+  if (lane == 0) store_part(shard.parts + part * kPartWords, summaries[warp]);
   if (split != 0) return;
 
   const auto logit = [&](int column) { return cap(static_cast<float>(start[column])); };
@@ -141,7 +147,7 @@ __global__ void __launch_bounds__(kWarp)
     add_group(summary, z, scale);
   }
   summary.merge_warp(scale);
-  write_scores(summary, status, targets, out, row, [&](int64_t k, int64_t id) {
+  write_scores(summary, status, status.scale(), targets, out, row, [&](int64_t k, int64_t id) {
     int shard = 0;
     while (id >= messages.stop(shard)) ++shard;
     return __int_as_float(static_cast<int>(messages.words(shard)[kPicked + k]));

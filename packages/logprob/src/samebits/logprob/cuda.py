@@ -35,11 +35,15 @@ def launch_shape(rows: int, vocab_size: int, device_index: int, itemsize: int) -
         return 32 * min(8 if itemsize == 4 else 4, -(-steps // 4)), 1
     # One block an SM at most. Clusters of other sizes than 2^n leave more of the SMs unused.
     spread = 1 << (max(sms // rows, 1).bit_length() - 1)
+    if 16 * (rows + 1) > sms:  # a cluster lies in one GPC, and one of those may have fewer SMs
+        spread = min(spread, 8)
     blocks = min(_C.max_blocks_per_row(device_index), -(-steps // 4), spread)
     warps = -(-steps // blocks)
     if warps > MAX_WARPS:  # two steps a warp, and fewer for the one that reads the targets
-        warps = min(MAX_WARPS, -(-warps // 2) + 1)
-    return 32 * warps, blocks
+        warps = -(-warps // 2) + 1
+    elif blocks > 1:  # one step a warp, and none for that one
+        warps += 1
+    return 32 * min(warps, MAX_WARPS), blocks
 
 
 def score(call: Score, out: Scores) -> None:
