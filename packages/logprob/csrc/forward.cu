@@ -15,7 +15,7 @@
 namespace samebits::logprob {
 namespace {
 
-constexpr int kPortableCluster = 8;  // a kernel must opt in to more
+constexpr int kPortableCluster = 8;
 constexpr int kRowThreads = 256;
 
 // Launch bounds that cap a thread's registers. Blocks never have more than kMaxThreads.
@@ -125,45 +125,42 @@ __global__ void __launch_bounds__(kRowThreads)
   }
 }
 
-template <typename T, bool Stats, bool Squares>
-constexpr int shared_bytes(int threads) {
-  return sizeof(SharedStorage<Stats>) + threads / kWarp * sizeof(WarpStorage<T, Stats, Squares>);
-}
-
+// Opts in to large clusters, and returns the largest that fits. A stream that has only a part of
+// the GPU, as in MIG or a green context, may have no room for kMaxCluster blocks.
 template <auto Kernel>
-void allow_large_clusters(int device) {
-  thread_local int allowed_on = -1;
-  if (allowed_on == device) return;
-  check(cudaSetDevice(device));
-  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  allowed_on = device;
+int largest_cluster(Stream stream, size_t shared_bytes) {
+  thread_local std::map<std::pair<int, const void*>, int> sizes;
+  int& size = sizes[{stream.device, stream.handle}];
+  if (size == 0) {
+    check(cudaSetDevice(stream.device));
+    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    allow_shared_bytes(reinterpret_cast<const void*>(Kernel), stream.device, shared_bytes);
+    const cudaLaunchConfig_t config{dim3(kMaxCluster), dim3(kMaxThreads), shared_bytes,
+                                    static_cast<cudaStream_t>(stream.handle)};
+    check(cudaOccupancyMaxPotentialClusterSize(&size, Kernel, &config));
+  }
+  return size;
 }
 
 template <typename T, bool Stats, bool Squares, bool Capped>
 void launch_forward(const Logits& logits, const Targets& targets, const RowOptions& options,
                     const Scores& out, const LaunchShape& shape, Stream stream) {
   constexpr auto kKernel = forward_kernel<T, Stats, Squares, Capped>;
-  if (shape.blocks_per_row > kPortableCluster) allow_large_clusters<kKernel>(stream.device);
-  const Grid grid{logits.rows.count * shape.blocks_per_row, shape.threads,
-                  shared_bytes<T, Stats, Squares>(shape.threads), shape.blocks_per_row};
-  launch(kKernel, grid, stream, logits, targets, options, out,
-         static_cast<unsigned>(shape.blocks_per_row));
+  const auto bytes = [](int threads) -> int {
+    return sizeof(SharedStorage<Stats>) + threads / kWarp * sizeof(WarpStorage<T, Stats, Squares>);
+  };
+  int blocks = shape.blocks_per_row;
+  if (blocks > kPortableCluster) {
+    blocks = std::min(blocks, largest_cluster<kKernel>(stream, bytes(kMaxThreads)));
+  }
+  launch(kKernel, {logits.rows.count * blocks, shape.threads, bytes(shape.threads), blocks}, stream,
+         logits, targets, options, out, static_cast<unsigned>(blocks));
 }
 
 }  // namespace
 
 int max_blocks_per_row(int device) {
-  // A slice of a GPU may have no room for 16 blocks. This kernel's blocks are the largest.
-  constexpr auto kKernel = forward_kernel<float, true, true, true>;
-  if (!is_compiled_for_sm90(kKernel, device)) return 1;
-  constexpr int kBytes = shared_bytes<float, true, true>(kMaxThreads);
-  check(cudaSetDevice(device));
-  allow_large_clusters<kKernel>(device);
-  allow_shared_bytes(reinterpret_cast<const void*>(kKernel), device, kBytes);
-  const cudaLaunchConfig_t config{dim3(kMaxCluster), dim3(kMaxThreads), kBytes};
-  int blocks;
-  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kKernel, &config));
-  return std::min(blocks, kMaxCluster);
+  return is_compiled_for_sm90(forward_kernel<float, false, false, false>, device) ? kMaxCluster : 1;
 }
 
 void score(const Logits& logits, const Targets& targets, const RowOptions& options,

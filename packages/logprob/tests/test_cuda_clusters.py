@@ -26,3 +26,14 @@ def test_blocks_whose_maxima_lie_in_different_bins(run, dtype, steps, softcap, d
         run(logits, targets, softcap=softcap, backend="cuda"),
         run(logits, targets, softcap=softcap, backend="reference"),
     )
+
+
+def test_a_stream_s_first_large_cluster_may_be_captured(device):
+    logits = normal((2, 70 * STEP), 0).to(device)
+    targets = torch.tensor([0, 1], device=device)
+    expected = selected_logprob(logits, targets, backend="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+        actual = selected_logprob(logits, targets, backend="cuda")
+    graph.replay()
+    assert_same_bits(actual, expected)
