@@ -21,8 +21,7 @@ __device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBack
   const int chunks = (sequence.length + kChunk - 1) / kChunk;
   const int64_t last = first_chunk(call, number) + int64_t{chunks} - 1;
   const auto origin = [&](const TokenTensor& x, int head) {
-    const int64_t bytes = sequence.batch * x.batch_bytes + head * x.head_bytes;
-    return floating_coord(bytes / 2, x.token_bytes / 2, 0, sequence.start + sequence.length);
+    return head_origin(x, sequence.batch, head, sequence.start + sequence.length);
   };
   return {sequence,
           head,
@@ -38,22 +37,15 @@ __device__ __forceinline__ FusedWork find_work(const Call& call, const FusedBack
           grads.v};
 }
 
-FusedDescriptors describe(const Call& call, const FusedBackwardParams& grads) {
+FusedDescriptors describe(const Call& call, const FusedBackwardParams& grads, Stream stream) {
   const Sizes& sizes = call.sizes;
-  const auto input = [](const TokenTensor& x) {
-    return make_floating_tma_descriptor(x.data, kMaxHeadDim, x.token_bytes / 2, kChunk);
-  };
   const auto result = [&](const TokenTensor& x, int heads) {
     const int64_t width = int64_t{heads} * kMaxHeadDim;
     return make_tma_descriptor(
         {x.data, sizes.tokens, width, width, sizes.batch, sizes.tokens * width}, kChunk);
   };
-  return {input(call.q),
-          input(call.k),
-          input(call.v),
-          input(grads.grad_output),
-          result(grads.q, sizes.key_heads),
-          result(grads.k, sizes.key_heads),
+  return {describe_inputs(call, call.v, stream), describe_input(grads.grad_output, kMaxHeadDim),
+          result(grads.q, sizes.key_heads), result(grads.k, sizes.key_heads),
           result(grads.v, sizes.heads)};
 }
 
@@ -98,8 +90,7 @@ void fused_backward(const Call& call, const FusedBackwardParams& grads, Stream s
   const Sizes& sizes = call.sizes;
   const int group = sizes.heads / sizes.key_heads;
   const Grid grid{int64_t{sizes.sequences} * sizes.heads, kThreads, sizeof(FusedStorage), group};
-  check(cudaSetDevice(stream.device));
-  const FusedDescriptors descriptors = describe(call, grads);
+  const FusedDescriptors descriptors = describe(call, grads, stream);
   with_type(call, [&](auto type) {
     launch(fused_backward_kernel<decltype(type)>, grid, stream, call, grads, descriptors, group);
   });

@@ -47,8 +47,8 @@ __device__ __forceinline__ void load_step_operands(FusedStorage& smem, int done,
     Mbarrier& barrier = smem.operands_loaded;
     barrier.arrive_and_expect_tx(kStateBytes + 2 * kRowsBytes);
     tma_load_bulk(&smem.state, state, kStateBytes, barrier);
-    tma_load_head(smem.v, descriptors.v, v, token, barrier);
-    tma_load_head(smem.grad_output, descriptors.grad_output, grad_output, token, barrier);
+    tma_load_tiles(smem.v, descriptors.inputs.input, v, token, barrier);
+    tma_load_tiles(smem.grad_output, descriptors.grad_output, grad_output, token, barrier);
   }
   __syncwarp();
 }

@@ -150,8 +150,8 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
   } else if (warp_id == 2 && elect_one()) {
     const int4 q = work.q, k = work.k;
     smem.keys_loaded.arrive_and_expect_tx(2 * kRowsBytes);
-    tma_load_head(stage.k_tiles, descriptors.k, k, chunk.token, smem.keys_loaded);
-    tma_load_head(stage.q_tiles, descriptors.q, q, chunk.token, smem.keys_loaded);
+    tma_load_tiles(stage.k_tiles, descriptors.inputs.k, k, chunk.token, smem.keys_loaded);
+    tma_load_tiles(stage.q_tiles, descriptors.inputs.q, q, chunk.token, smem.keys_loaded);
     smem.chunks[index] = chunk;
   }
   __syncwarp();
@@ -159,8 +159,7 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
   smem.keys_loaded.wait(index);
   if (call.normalize) {
 #pragma unroll 1
-    for (int is_k = 0; is_k < 2; ++is_k)
-      normalize_thread_rows<T, kRowsPerThread>(is_k ? stage.k_tiles : stage.q_tiles, 0, 0);
+    for (int is_k = 0; is_k < 2; ++is_k) normalize_tiles<T>(is_k ? stage.k_tiles : stage.q_tiles);
     fence_proxy_async();
   }
   warpgroup_sync();

@@ -3,14 +3,15 @@
 
 #include "dqkg_common.cuh"
 #include "stage.cuh"
+#include "tma_inputs.cuh"
 
 namespace samebits::linattn {
 
 constexpr int kStateBytes = 2 * kMaxHeadDim * kMaxHeadDim;
 
 struct FusedDescriptors {
-  TmaDescriptor q, k, v, grad_output;  // floating
-  TmaDescriptor grad_q, grad_k, grad_v;
+  InputDescriptors inputs;
+  TmaDescriptor grad_output, grad_q, grad_k, grad_v;
 };
 
 // One value head of one sequence. `done` counts its chunks from the last.
@@ -33,16 +34,6 @@ struct FusedWork {
 };
 
 constexpr int kRowsBytes = kHeadTiles * sizeof(SmemTile);
-
-// One thread calls this. Rows past the sequence's end arrive as zeros.
-__device__ __forceinline__ void tma_load_head(SmemTile* tiles, const TmaDescriptor& descriptor,
-                                              int4 origin, int token, Mbarrier& barrier) {
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p) {
-    tma_load_4d(tiles + p, descriptor, {p * kTileWidth, origin.y + token, origin.z, origin.w},
-                barrier);
-  }
-}
 
 // A warpgroup writes tile p of a head's rows. A whole chunk goes by TMA, so `tma_store_wait<0>`
 // and a barrier must come before the tile is reused.

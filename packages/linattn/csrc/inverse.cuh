@@ -26,7 +26,7 @@ __device__ __forceinline__ void store_a_kk(CommonProducerStorage& scratch, int w
 // entries make up for the error. On repeated keys the errors would otherwise all have one sign, and
 // add up in the state.
 template <typename T>
-__device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][20]) {
+__device__ __forceinline__ Fragment invert_diagonal_block(float (&block)[16][20]) {
   __syncwarp();
   float column[16];
 #pragma unroll
@@ -43,13 +43,16 @@ __device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][
     }
     column[row] = unpack_pair<T>(pack_pair<T>(0, column[row])).y;
   }
+  // The columns go back as rows, rounded, and ldmatrix transposes them.
+  uint4* own = reinterpret_cast<uint4*>(block) + lane();
   __syncwarp();
   if (lane() < 16) {
 #pragma unroll
-    for (int row = 0; row < 16; ++row) block[row][lane()] = column[row];
+    for (int h = 0; h < 2; ++h)
+      own[16 * h] = as_vector(downcast<T>(make_acc([&](int i) { return column[8 * h + i]; })));
   }
   __syncwarp();
-  return make_acc([&](int i) { return block[frag_row(i)][frag_column(i)]; });
+  return load_fragment_transposed(own);
 }
 
 // The diagonal blocks first, then each block row from right to left:
@@ -58,10 +61,10 @@ __device__ __forceinline__ AccFragment invert_diagonal_block(float (&block)[16][
 template <typename T>
 __device__ __forceinline__ void invert(SmemTile& inverse, CommonProducerStorage& scratch) {
   const int i = warp_uniform(warp());
-  const AccFragment diagonal = invert_diagonal_block<T>(scratch.diagonal[i]);
-  Fragment solved[4] = {downcast<__half>(diagonal)};  // by distance from the diagonal
+  const Fragment diagonal = invert_diagonal_block<T>(scratch.diagonal[i]);
+  Fragment solved[4] = {downcast<__half>(upcast<T>(diagonal))};  // by distance from the diagonal
   scratch.a_kk.store(i, i, solved[0]);
-  inverse.store(i, i, downcast<T>(diagonal));
+  inverse.store(i, i, diagonal);
   warpgroup_sync();
 #pragma unroll
   for (int distance = 1; distance < 4; ++distance) {

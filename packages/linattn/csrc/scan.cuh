@@ -157,6 +157,7 @@ __global__ void __launch_bounds__(ScanTraits<kRule>::kThreads, 1)
 template <typename Step>
 void launch_scan(const Call& call, const Cache& cache, const ScanParams& scan,
                  const Schedule& schedule, Stream stream) {
+  if (schedule.work_tiles == 0) return;
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
     const Grid grid{schedule.ctas, ScanTraits<kRule>::kThreads, sizeof(ScanStorage<kRule>)};

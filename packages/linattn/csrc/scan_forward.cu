@@ -1,5 +1,5 @@
-// The forward scan's steps; scan.cuh and long_scan.cuh have the kernels. A cached call recomputes
-// its open chunk from the cached rows and the new ones.
+// The forward steps of scan.cuh, and the choice of a forward kernel. A cached call recomputes its
+// open chunk from the cached rows and the new ones.
 //
 // There are three schedules of the arithmetic in scan_forward.cuh: for the output and the next
 // state, for the output only, and for the state only.
@@ -104,8 +104,11 @@ struct ForwardStep {
 
 void scan_forward(const Call& call, const Cache& cache, const ScanParams& scan, Stream stream) {
   if (scan.prepared.chunks) return prepared_scan_forward(call, cache, scan, stream);
-  if (scan.output.data) return launch_best_scan<ForwardStep>(call, cache, scan, stream);
-  launch_best_scan<StateOnlyStep>(call, cache, scan, stream);
+  if (!scan.output.data) return launch_best_scan<StateOnlyStep>(call, cache, scan, stream);
+  const Schedule schedule = make_schedule(call, stream);
+  if (!scan.saved.states && fits_long_scan(call, cache, scan, schedule))
+    return long_scan_forward(call, scan, schedule, stream);
+  launch_scan<ForwardStep>(call, cache, scan, schedule, stream);
 }
 
 }  // namespace samebits::linattn

@@ -38,26 +38,26 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
       warpgroup_gemm<T, Major::K, Major::K>(dots, later[p], stage.k_tiles[p], p > 0);
     warpgroup_commit_batch();
   };
-  // For lack of registers: one product at a time, and the last factors after the first product.
-  const int warp_id = warp_uniform(warp());
-  AccTile a_kk, factors;
-  const auto compute_factors = [&](int b) {
-    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  const auto factors_of = [&](int b) {
+    return pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
   };
+  // There are registers for one product at a time, and for the factors of three blocks. Only the
+  // last warp needs the fourth, and computes it twice.
+  const int warp_id = warp_uniform(warp());
+  AccTile a_kk;
   issue_gemm(a_kk, stage.k_tiles);
-#pragma unroll
-  for (int b = 0; b < 3; ++b) compute_factors(b);
+  const AccFragment factors[] = {factors_of(0), factors_of(1), factors_of(2)};
   warpgroup_wait<0>(a_kk);
   // Every warp does the same, which is less code than a branch for each block.
   // `invert` reads only the blocks below the diagonal.
   AccFragment diagonal;
 #pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    if (b == 3) compute_factors(b);
-    const AccFragment block = -a_kk.frag[b] * factors.frag[b];
+  for (int b = 0; b < 3; ++b) {
+    const AccFragment block = -a_kk.frag[b] * factors[b];
     scratch.a_kk.store(warp_id, b, downcast<__half>(block));
     diagonal = make_acc([&](int i) { return b == 0 || b == warp_id ? block.x[i] : diagonal.x[i]; });
   }
+  if (warp_id == 3) diagonal = -a_kk.frag[3] * factors_of(3);
   store_a_kk(scratch, warp_id, warp_id, diagonal);
   if (!kUsesQ) return;
   AccTile a_qk;
@@ -65,7 +65,8 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
   warpgroup_wait<0>(a_qk);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    const AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
+    AccFragment block{};
+    if (b < 3 || warp_id == 3) block = a_qk.frag[b] * (b < 3 ? factors[b] : factors_of(3)) * scale;
     const int below = 16 * warp_id + frag_row(0) - frag_column(0);
     const AccFragment causal = make_acc([&](int i) {
       return below >= 16 * b + i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? block.x[i] : 0.0f;

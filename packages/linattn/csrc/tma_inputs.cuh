@@ -20,14 +20,33 @@ inline bool tma_can_load(const Call& call, const TokenTensor& input) {
   return fits(call.q) && fits(call.k) && fits(input);
 }
 
+inline TmaDescriptor describe_input(const TokenTensor& x, int width) {
+  return make_floating_tma_descriptor(x.data, width, x.token_bytes / 2, kChunk);
+}
+
+// It also sets the device, which every descriptor needs.
 inline InputDescriptors describe_inputs(const Call& call, const TokenTensor& input, Stream stream) {
   check(cudaSetDevice(stream.device));
-  const auto describe = [](const TokenTensor& x, int width) {
-    return make_floating_tma_descriptor(x.data, width, x.token_bytes / 2, kChunk);
-  };
   const Sizes& sizes = call.sizes;
-  return {describe(call.q, sizes.key_dim), describe(call.k, sizes.key_dim),
-          describe(input, sizes.value_dim)};
+  return {describe_input(call.q, sizes.key_dim), describe_input(call.k, sizes.key_dim),
+          describe_input(input, sizes.value_dim)};
+}
+
+// The coordinates of token 0 of an input's head. Tokens from `end` on arrive as zeros.
+__device__ __forceinline__ int4 head_origin(const TokenTensor& x, int batch, int head, int end) {
+  const int64_t bytes = batch * x.batch_bytes + head * x.head_bytes;
+  return floating_coord(bytes >> 1, x.token_bytes >> 1, 0, end);
+}
+
+// One thread loads `count` tiles, of the rows from `token` on. `barrier` must expect their bytes.
+__device__ __forceinline__ void tma_load_tiles(SmemTile* tiles, const TmaDescriptor& descriptor,
+                                               int4 origin, int token, Mbarrier& barrier,
+                                               int first_column = 0, int count = kHeadTiles) {
+#pragma unroll
+  for (int p = 0; p < kHeadTiles; ++p) {
+    const int4 at{first_column + p * kTileWidth, origin.y + token, origin.z, origin.w};
+    if (p == 0 || p < count) tma_load_4d(tiles + p, descriptor, at, barrier);
+  }
 }
 
 // As `copy_rows`, for a chunk with no cached rows. One thread calls it, and must then arrive at
@@ -36,14 +55,9 @@ __device__ __forceinline__ void tma_load_rows(SmemTile* tiles, int count,
                                               const TmaDescriptor& descriptor, const TokenTensor& x,
                                               const Chunk& chunk, int head, int first_column,
                                               Mbarrier& barrier) {
-  const int64_t offset = (chunk.batch * x.batch_bytes + head * x.head_bytes) >> 1;
-  int4 at = floating_coord(offset, x.token_bytes >> 1, chunk.token, chunk.token + chunk.count);
+  const int4 origin = head_origin(x, chunk.batch, head, chunk.token + chunk.count);
   barrier.expect_tx(count * sizeof(SmemTile));
-#pragma unroll
-  for (int p = 0; p < kHeadTiles; ++p) {
-    at.x = first_column + p * kTileWidth;
-    if (p < count) tma_load_4d(tiles + p, descriptor, at, barrier);
-  }
+  tma_load_tiles(tiles, descriptor, origin, chunk.token, barrier, first_column, count);
 }
 
 }  // namespace samebits::linattn

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from samebits.core import use_backend
+from samebits.core import fast_path, use_backend
 from samebits.core.testing import assert_same_bits, normal
 from samebits.linattn import gdn
 from samebits.linattn.samples import TOKEN_INPUTS, sample
@@ -32,6 +32,7 @@ def compare(run, monkeypatch):
                 module = "samebits.linattn.cuda.backward"
                 patch.setattr(f"{module}._fusing_pays", lambda call, fused=fused: fused)
                 patch.delattr(f"{module}.{other}")
+                fast_path.forget()
                 results.append(run.both("gdn", inputs, upstream))
         for name, expected in results[1].items():
             assert_same_bits(results[0][name], expected, label=name)

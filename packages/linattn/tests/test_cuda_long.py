@@ -65,6 +65,17 @@ def test_cuda_long_scan_of_any_shape(heads, dims, dtype, fused, run):
     assert_as_in_the_usual_scan(inputs, run)
 
 
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_cuda_long_scan_keeps_the_tokens_before_an_overflow(name, run):
+    inputs = sample("gdn", [451], dims=(128, 128), states=True)
+    clean = run.forward("gdn", inputs).output
+    inputs[name][:, 105, :, 3] = math.inf
+    output = run.forward("gdn", inputs).output
+    assert not output[:, 105].isfinite().all()
+    assert_same_bits(output[:, :105], clean[:, :105])
+    assert_same_bits(output, run.forward("gdn", among_empty_sequences(inputs)).output)
+
+
 def test_cuda_long_scan_reads_no_row_past_a_sequence(run):
     inputs = sample("gdn", [300, 300], dims=(128, 128), states=True)
     clean = run.forward("gdn", inputs)
