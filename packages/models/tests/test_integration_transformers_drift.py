@@ -67,13 +67,21 @@ def test_an_unpatched_model(family):
     ("arguments", "message"),
     [
         ((BATCH[0][0],), r"input_ids must be \[B, T\]"),
-        ((BATCH[0], BATCH[1][:2]), "attention_mask must have input_ids' shape"),
+        ((BATCH[0], BATCH[1][:2]), "attention_mask must have the shape of input_ids"),
         ((BATCH[0][:, :1],), "two real tokens"),
     ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         find_drift(nn.Identity(), *arguments)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"model": "a name"}, {"attention_mask": [[1, 1]]}, {"decoded_tokens": 2.5}]
+)
+def test_an_argument_of_another_type_is_named(wrong):
+    with pytest.raises(TypeError, match=f"{next(iter(wrong))} must be"):
+        find_drift(**{"model": nn.Identity(), "input_ids": BATCH[0]} | wrong)
 
 
 def test_the_command_on_real_weights(capsys):

@@ -132,9 +132,8 @@ def test_tokens_that_verl_keeps_vllm_from_sampling(engine, fused, masks):
 
 
 def test_a_dtype_that_fsdp_would_round_away_is_refused(engine):
-    engine.model_config.use_fused_kernels = False
     with patch(dtype=torch.float16), pytest.raises(PatchError, match=r"dtype must be.*bfloat16"):
-        engine._build_module()
+        trained_logprobs(engine, sequences(7), fused=False)
 
 
 def test_the_old_trl_that_verl_installs_is_not_named(monkeypatch):

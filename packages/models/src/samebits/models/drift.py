@@ -1,5 +1,6 @@
 """Finds the module where a model's results begin to depend on how it is run."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samebits.core.arguments import INTEGERS, check_tensor
+from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_tensor
+from samebits.core.patching import modules_of
 from samebits.logprob import selected_logprob
 from samebits.models.recording import Checksums, Recorder
 
@@ -100,7 +102,7 @@ def find_drift(
         A report of how much the log-probs differ, and of the module in which that starts.
     """
     real = _checked_mask(input_ids, attention_mask, decoded_tokens)
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for _, module in modules_of(model)}
     try:
         runs = _Runs(model.eval(), input_ids, real)
         whole = runs.one_pass()
@@ -116,12 +118,13 @@ def _checked_mask(input_ids: Tensor, mask: Tensor | None, decoded_tokens: int) -
     shape = list(input_ids.shape)
     if len(shape) != 2:
         raise ValueError(f"input_ids must be [B, T], got {shape}")
-    if mask is not None and list(mask.shape) != shape:
-        raise ValueError(
-            f"attention_mask must have input_ids' shape, {shape}, got {list(mask.shape)}"
-        )
-    if decoded_tokens < 1:
-        raise ValueError(f"decoded_tokens must be at least 1, got {decoded_tokens}")
+    if mask is not None:
+        check_tensor("attention_mask", mask, (torch.bool, *INTEGERS, *FLOATS, torch.float64))
+        if list(mask.shape) != shape:
+            raise ValueError(
+                f"attention_mask must have the shape of input_ids, {shape}, got {list(mask.shape)}"
+            )
+    check_integer("decoded_tokens", decoded_tokens, 1, sys.maxsize)
     real = torch.ones_like(input_ids).bool() if mask is None else mask.to(input_ids.device) != 0
     if not (real[:, 1:] & real[:, :-1]).any():
         raise ValueError("input_ids must have two real tokens in a row, to give a log-prob")

@@ -1,8 +1,8 @@
 """Follows a patched model from call to call, for what `patch` couldn't see when it ran."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
-from operator import attrgetter, methodcaller
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ class Watch:
         self._begin()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("extensions", "handles")}
+        left_out = ("extensions", "handles", "attributes")
+        return {name: x for name, x in vars(self).items() if name not in left_out}
 
     def _begin(self) -> None:
         self.extensions: list[ModelPatch] = []
@@ -39,14 +40,17 @@ class Watch:
             tuple[ModelPatch, str]
         ] = []  # with the model's path in what each patched
         self.compute_dtypes: dict[torch.dtype, torch.dtype] = {}  # by the weights' type
+        self.attributes: list[dict[str, Any]] | None = None  # each leaf's `vars`
         self.trainers: list[str] = []  # a copy may be in another process, so it looks again
 
     def remember(self) -> None:
         modules = list(self.model.modules())
         self.leaves = list(filter(_has_watched_forward, modules))
-        self.parents = [x for x in modules if x._modules]
+        self.attributes = None
+        self.parents = [x for x in modules if isinstance(x._modules, dict) and x._modules]
         self.weighted = _count_weighted(self.model)
-        self.state, self.trainers = self._state(), imported_trainers()
+        self.state = [dict(x) if isinstance(x, dict) else x for x in self._state()]
+        self.trainers = imported_trainers()
 
     def catch_up(self, stored: torch.dtype, computed: torch.dtype) -> None:
         """Runs before each call, with the weights' type and the one that the call computes in."""
@@ -65,10 +69,11 @@ class Watch:
             self.extensions.pop().undo()
 
     def _state(self) -> list[Any]:
-        """Without a loop in Python, since every decode step pays for it."""
-        children = map(methodcaller("values"), map(attrgetter("_modules"), self.parents))
-        forwards = map(dict.get, map(vars, self.leaves), repeat("forward"))
-        return [*chain.from_iterable(children), *forwards]
+        """The children and the forwards. Every decode step pays for it, so it has no loop."""
+        if self.attributes is None:
+            self.attributes = list(map(vars, self.leaves))
+        forwards = map(dict.get, self.attributes, repeat("forward"))
+        return [*map(attrgetter("_modules"), self.parents), *forwards]
 
     @torch.compiler.disable(reason="the model has new modules: call samebits.models.patch again")
     def _extend(self) -> None:
