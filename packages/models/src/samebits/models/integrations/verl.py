@@ -78,11 +78,10 @@ def _prepare(
 
 
 def _check_dtype(dtype: torch.dtype | None, config: Any) -> None:
-    from verl.utils.torch_dtypes import PrecisionType
-
     if dtype is None:
         return
-    theirs = PrecisionType.to_dtype((config.mixed_precision or {}).get("param_dtype", "bf16"))
+    to_dtype = importlib.import_module("verl.utils.torch_dtypes").PrecisionType.to_dtype
+    theirs = to_dtype((config.mixed_precision or {}).get("param_dtype", "bf16"))
     if dtype is not theirs:
         raise PatchError(
             f"dtype must be None or the engine's mixed_precision.param_dtype, {theirs}, since FSDP "
@@ -92,14 +91,13 @@ def _check_dtype(dtype: torch.dtype | None, config: Any) -> None:
 
 def _mask_unsampled_tokens(head: Any, config: Any) -> None:
     """By a bias, which fused heads read too, and which isn't trained, saved or sent to vLLM."""
-    from verl.utils.tokenizer import get_processor_token_id
-
     if config.tokenizer is None:
         return
     bias = torch.zeros(head.out_features, dtype=head.weight.dtype)
     bias[len(config.tokenizer) :] = _MASKED_LOGIT
+    token_id = importlib.import_module("verl.utils.tokenizer").get_processor_token_id
     for kind in ("image", "video"):
-        if (placeholder := get_processor_token_id(config.processor, kind)) is not None:
+        if (placeholder := token_id(config.processor, kind)) is not None:
             bias[placeholder] = _MASKED_LOGIT
     if not bias.any():
         return
@@ -124,8 +122,6 @@ def _outputs_without_padding(
     logits_processor_func: Any,
 ) -> Any:
     """verl would score a copy of a padded batch's divided logits, which has lost the undivided."""
-    from verl.utils.tensordict_utils import assign_non_tensor
-
     is_padded = "temperature" in output_args
     if is_padded and output.logits is not None and not output_args["temperature_is_one"]:
         lengths = micro_batch["input_ids"].offsets().diff()
@@ -133,6 +129,7 @@ def _outputs_without_padding(
         output.logits = output.logits[real][None]
         temperatures = output_args["temperature"].repeat_interleave(lengths)
         output_args = output_args | {"temperature_rmpad": temperatures, "pad_size": 0}
-        micro_batch = assign_non_tensor(micro_batch.copy(), use_remove_padding=True)
+        assign = importlib.import_module("verl.utils.tensordict_utils").assign_non_tensor
+        micro_batch = assign(micro_batch.copy(), use_remove_padding=True)
     theirs = type(engine).prepare_model_outputs
     return theirs(engine, output, output_args, micro_batch, logits_processor_func)
