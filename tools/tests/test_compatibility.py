@@ -131,8 +131,10 @@ def test_the_grpo_example(old, capsys):
 
 
 def test_the_drift_example(old):
-    reports = runpy.run_path(str(old / "examples/rollout_drift.py"))["compare"](2)
-    assert reports["unpatched"].differing > 0
+    with trace() as records:
+        reports = runpy.run_path(str(old / "examples/rollout_drift.py"))["compare"](2)
+    assert {record.op for record in records} == {"swiglu", "selected_logprob"}
+    assert [report.tokens for report in reports.values()] == [4] * 3
     assert reports["patched, the rest in float64"].differing == 0
 
 
