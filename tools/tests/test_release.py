@@ -72,6 +72,14 @@ def test_an_unfit_release_is_refused(repository, commit, options, reason, capsys
     assert reason in capsys.readouterr().err
 
 
+def test_only_the_listed_hash_may_be_replaced(repository):
+    replaced = {"forward": release.REPLACED_INPUTS[0]}
+    for forward, status in (("bb", 0), ("cc", 1)):
+        repository.commit(first="aa", second=replaced)
+        repository.commit(first="aa", second={"forward": forward})
+        assert repository.release() == status
+
+
 def test_a_wheel_without_its_cpu_kernel_is_refused(repository, capsys):
     (repository.folder / "csrc/cpu").mkdir(parents=True)
     assert repository.release() == 1
