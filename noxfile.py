@@ -26,7 +26,7 @@ MATRIX = {
 RELEASE_CUDA = "12.8"  # older drivers also run it
 VLLM = "vllm==0.35.0"
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
-# What the tests of whole models import, and the other integration tests, besides their framework.
+# What the tests of patches import, besides the framework that they patch.
 MODEL_TOOLS = ("accelerate", "peft", "transformers[kernels]")
 INTEGRATION_TEST_TOOLS = (*TEST_TOOLS, *MODEL_TOOLS, "megatron-core")
 # Tested models that the oldest transformers doesn't have.
@@ -168,7 +168,7 @@ def matrix(session: nox.Session, cell: str) -> None:
             if name in OPERATORS:
                 # The interpreter can't show what this Triton compiles. Spills only cost time.
                 outside.run("python", str(ROOT / "tools/audit.py"), "--allow-spills")
-            outside.install(*TEST_TOOLS, *(() if name in ("core", *OPERATORS) else MODEL_TOOLS))
+            outside.install(*TEST_TOOLS, *(() if name in OPERATORS else MODEL_TOOLS))
             outside.run("pytest", *tests_on_any_torch(name), *IN_PARALLEL, *more)
 
 
