@@ -52,6 +52,11 @@ class GroupLoader {
  private:
   __device__ static int lane() { return threadIdx.x % kWarp; }
 
+  // Through L1: on an H100, copies that bypass it make the whole kernel 5 to 9% slower.
+  __device__ __forceinline__ static void copy_vector(uint4* target, const T* source) {
+    sm90::cp_async<16, sm90::CacheOp::kAlways>(target, source);
+  }
+
   __device__ __forceinline__ void copy() const {
     if (left_ < kWarpColumns + N) {
       if (has_step()) copy_edge();
@@ -59,9 +64,9 @@ class GroupLoader {
     }
     uint4* target = buffer_ + slot(lane());
     unrolled<Group::kVectors>(
-        [&](int v) { sm90::cp_async<16>(target + slot(v * kWarp), source_ + v * kWarp * N); });
+        [&](int v) { copy_vector(target + slot(v * kWarp), source_ + v * kWarp * N); });
     if (offset_ != 0 && lane() == 0) {
-      sm90::cp_async<16>(target + slot(kVectors), source_ + kWarpColumns);
+      copy_vector(target + slot(kVectors), source_ + kWarpColumns);
     }
   }
 
@@ -111,7 +116,7 @@ class GroupLoader {
     for (int vector = lane(); vector <= kVectors; vector += kWarp) {
       const int column = first + vector * N;
       if (column >= 0 && column + N <= width_) {
-        sm90::cp_async<16>(buffer_ + slot(vector), row_ + column);
+        copy_vector(buffer_ + slot(vector), row_ + column);
       } else {
         masked.store(reinterpret_cast<T*>(buffer_ + slot(vector)));
       }

@@ -27,12 +27,15 @@ MAX_WARPS = 12  # in a block
 
 
 @lru_cache(maxsize=1024)
-def launch_shape(rows: int, vocab_size: int, device_index: int, itemsize: int) -> tuple[int, int]:
+def launch_shape(
+    rows: int, vocab_size: int, device_index: int, itemsize: int, most_warps: int
+) -> tuple[int, int]:
     """(threads a block, blocks a row). No bit depends on them."""
     steps, sms = -(-vocab_size // (32 * GROUP)), multiprocessors(device_index)
     if rows >= 4 * sms:
-        # Every warp pays for a merge. float32 is bound by memory, and needs more loads in flight.
-        return 32 * min(8 if itemsize == 4 else 4, -(-steps // 4)), 1
+        # More warps read longer runs of memory, but each pays for a merge: give it 24 KiB or more.
+        warps = max(4, vocab_size * itemsize // (24 * 1024))
+        return 32 * min(most_warps, warps, -(-steps // 4)), 1
     # One block an SM at most. Clusters of other sizes than 2^n leave more of the SMs unused.
     spread = 1 << (max(sms // rows, 1).bit_length() - 1)
     if 16 * (rows + 1) > sms:  # a cluster lies in one GPC, and one of those may have fewer SMs
@@ -46,11 +49,20 @@ def launch_shape(rows: int, vocab_size: int, device_index: int, itemsize: int) -
     return 32 * min(warps, MAX_WARPS), blocks
 
 
+def _most_warps(call: Score) -> int:
+    """For a row, if rows fill the GPU. A kernel with more arithmetic is faster in small blocks."""
+    if call.logits.itemsize == 4:
+        return 8
+    return 4 if call.softcap else 6 if call.with_stats else MAX_WARPS
+
+
 def score(call: Score, out: Scores) -> None:
     if call.logits.numel() == 0:
         return
     rows, device = call.logits.shape[:-1].numel(), call.logits.get_device()
-    threads, blocks_per_row = launch_shape(rows, call.vocab_size, device, call.logits.itemsize)
+    threads, blocks_per_row = launch_shape(
+        rows, call.vocab_size, device, call.logits.itemsize, _most_warps(call)
+    )
     launch(
         _C.score,
         call.logits,
