@@ -14,7 +14,7 @@ template <typename T, bool Residual>
 constexpr int kVectorsPerThread = kIs16Bit<T> && !Residual ? 6 : 4;
 
 // A call with few tokens is bound by latency. Its threads take fewer vectors, which leaves them the
-// registers to load the tables' rows while x arrives. That pays while all blocks run at once.
+// registers to load 16-bit tables' rows while x arrives. That pays while all blocks run at once.
 constexpr int kPreloadVectors = 2;
 constexpr int kPreloadThreads = 1 << 16;  // in the grid
 constexpr int kMaxThreads = 512;          // in a block
@@ -180,7 +180,7 @@ void launch_forward(const Forward& call, int min_threads, Stream stream) {
     const auto run = [&](auto kernel, int threads) {
       launch(kernel, {call.shape.tokens, threads, threads * int{sizeof(Float8)}}, stream, call);
     };
-    if constexpr (!std::is_void_v<T>) {
+    if constexpr (kIs16Bit<U>) {
       const int threads = threads_for_row(call.shape.width, kPreloadVectors, min_threads);
       if (threads <= kMaxThreads && call.shape.tokens <= kPreloadThreads / threads) {
         return run(forward_kernel<T, U, Aligned, kResidual, true>, threads);

@@ -12,6 +12,9 @@ namespace {
 constexpr int kMaxThreads = 768;  // 80 registers each
 constexpr int kStages = 2;        // of the pipeline, one token each. More are slower
 
+// Inputs leave L2 first if x has at most this many elements. Far beyond L2's size, that is slower.
+constexpr int64_t kEvictFirstElements = 1 << 26;
+
 // The inputs that are read for each token.
 enum Input { kX, kGradY, kGradGateCopy, kGradUpdated, kBranch };
 
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   constexpr int kCopies = sizeof(T) / 2;  // 16-byte copies a vector
   // A float32 vector's two copies share a 32-byte sector, which through L1 is fetched once.
   constexpr auto kCache = kCopies == 2 ? sm90::CacheOp::kAlways : sm90::CacheOp::kGlobal;
-  constexpr bool kEvictsFirst = kCopies == 1 && !Residual;  // where it measures faster
+  constexpr bool kMayEvictFirst = kCopies == 1 && !Residual;  // where it measures faster
   constexpr int kStageVectors = Stage::kCount * kCopies;
   constexpr bool kSpills = Weighted && Residual;
   extern __shared__ SharedStorage shared[];  // followed by `buffers`, `spilled` and `entries`
@@ -120,7 +123,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
   __syncthreads();
 
-  const uint64_t evict_first = sm90::evict_first_policy();
+  const uint64_t policy = int64_t{call.shape.tokens} * width <= kEvictFirstElements
+                              ? sm90::evict_first_policy()
+                              : sm90::evict_normal_policy();
   const auto prefetch = [&, count = count](int k, uint4* stage) {
     if (k < count) {
       const char* rows[Stage::kCount];
@@ -130,8 +135,8 @@ __global__ void __launch_bounds__(kMaxThreads)
         if (!in_row || (Residual && at / kCopies == Stage::slot(kGradUpdated) && !has_updated))
           continue;
         const char* source = rows[at / kCopies] + at % kCopies * 16;
-        if constexpr (kEvictsFirst) {
-          sm90::cp_async_with_policy(stage + at * kWarp, source, evict_first);
+        if constexpr (kMayEvictFirst) {
+          sm90::cp_async_with_policy(stage + at * kWarp, source, policy);
         } else {
           sm90::cp_async<16, kCache>(stage + at * kWarp, source);
         }

@@ -9,7 +9,7 @@ from samebits.core.testing import assert_same_bits, integers, normal
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-WIDTH = 1032  # 128 threads a token in the first kernel, which then takes up to 512 tokens
+WIDTH = 1032  # 128 threads a token in the first kernel, which takes up to 512 16-bit tokens
 
 
 @pytest.mark.parametrize("tokens", [512, 513])

@@ -12,6 +12,13 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
+// What a copy with no policy gets, for a choice at run time.
+__device__ __forceinline__ uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // As cp_async<16>.
 __device__ __forceinline__ void cp_async_with_policy(void* target, const void* source,
                                                      uint64_t policy) {
