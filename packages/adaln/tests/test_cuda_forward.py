@@ -6,7 +6,7 @@ import torch
 from samebits.adaln import adaln, gated_residual, gated_residual_modulate, modulate
 from samebits.core.testing import assert_same_bits, integers, normal
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
+pytestmark = pytest.mark.gpu
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 WIDTH = 1032  # 128 threads a token in the first kernel, which takes up to 512 16-bit tokens

@@ -12,9 +12,10 @@ namespace {
 
 constexpr int kSumThreads = 128;
 
-// Caps the usual kernels at 64 registers, which the compiler would just exceed. 0 sets no cap.
+// Caps the usual kernels at 64 registers, which the compiler would just exceed. The others get 96,
+// since nvcc 12.8 spills at the 80 that it would choose.
 template <typename T, bool Capped>
-constexpr int kSumBlocks = kPackedMinMax<T, Capped> ? 8 : 0;
+constexpr int kSumBlocks = kPackedMinMax<T, Capped> ? 8 : 5;
 
 // Grid: one warp for each row and split. The warps of a row stride over the groups that lie wholly
 // in the shard, and each stores its sums. Split 0 also copies the boundary groups and the targets'

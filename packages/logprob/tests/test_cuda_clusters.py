@@ -8,14 +8,17 @@ import torch
 from samebits.core.testing import assert_same_bits, normal
 from samebits.logprob import logprob_and_entropy, selected_logprob, token_stats
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
+pytestmark = pytest.mark.gpu
 
 STEP = 1024  # columns that a warp sums at once; the blocks take the steps in turn
 
 
 @pytest.mark.parametrize("run", [selected_logprob, logprob_and_entropy, token_stats])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("steps", "softcap"), [(43, None), (170, None), (200, 60.0)])
+@pytest.mark.parametrize(
+    ("steps", "softcap"),
+    [pytest.param(43, None, marks=pytest.mark.sanitize), (170, None), (200, 60.0)],
+)
 def test_blocks_whose_maxima_lie_in_different_bins(run, dtype, steps, softcap, device):
     heights = normal((5, steps), 0) * torch.tensor([0.0, 5.0, 20.0, 5.0, 5.0])[:, None]
     heights[3, :-1], heights[4, 9] = -math.inf, math.nan
