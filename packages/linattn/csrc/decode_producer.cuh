@@ -39,12 +39,11 @@ __device__ __forceinline__ void copy_cached_gates(DecodeStorage<kRule>& smem, co
   }
 }
 
-// Prefetches a head's state into L2. With a scalar gate the consumer gets to it sooner, and more
-// than the half that it loads first gains nothing.
-template <Rule kRule>
+// Prefetches the half of a head's state that the consumer loads first. All of it is slower on an
+// H100.
 __device__ __forceinline__ void prefetch_state(const Sizes& sizes, const float* matrix) {
   constexpr int kLine = 128 / sizeof(float);
-  const int count = sizes.value_dim * sizes.key_dim / (kRule == Rule::kGdn ? 2 : 1);
+  const int count = sizes.value_dim * sizes.key_dim / 2;
 #pragma unroll 1
   for (int at = thread_index() * kLine; at < count; at += kWarpgroupThreads * kLine)
     prefetch_to_l2(matrix + at);
@@ -85,7 +84,7 @@ __device__ __forceinline__ void produce_head(DecodeStorage<kRule>& smem, const C
     cp_async_wait<0>();
     smem.keys_ready.arrive();
   }
-  if (next.slot >= 0) prefetch_state<kRule>(sizes, next.state(sizes, scan));
+  if (next.slot >= 0) prefetch_state(sizes, next.state(sizes, scan));
   invert<T>(smem.inverse, smem.scratch);  // its rows after the last block mean nothing
   fence_proxy_async();
   smem.inverse_ready.arrive();

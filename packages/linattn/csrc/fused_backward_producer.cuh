@@ -159,7 +159,8 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
   smem.keys_loaded.wait(index);
   if (call.normalize) {
 #pragma unroll 1
-    for (int is_k = 0; is_k < 2; ++is_k) normalize_tiles<T>(is_k ? stage.k_tiles : stage.q_tiles);
+    for (int is_k = 0; is_k < 2; ++is_k)
+      normalize_thread_rows<T, kRowsPerThread>(is_k ? stage.k_tiles : stage.q_tiles, 0, 0);
     fence_proxy_async();
   }
   warpgroup_sync();
@@ -168,7 +169,8 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
 // Computes a_qk and the inverse, and hands the stage to the consumers.
 template <typename T>
 __device__ __forceinline__ void finish_stage(FusedStorage& smem, int index, float scale) {
-  scalar_gate_intra<T, /*kUsesQ=*/true>(smem.stages[index], smem.scratch, scale);
+  scalar_gate_intra<T, /*kUsesQ=*/true, /*kBranches=*/true>(smem.stages[index], smem.scratch,
+                                                            scale);
   invert<T>(smem.stages[index].inverse, smem.scratch);
   fence_proxy_async();
   smem.stage_full[index].arrive();

@@ -160,19 +160,14 @@ __device__ __forceinline__ void store_row(const AccFragment (&values)[kHeadTiles
   }
 }
 
-__device__ __forceinline__ float lane_dot(const AccFragment (&a)[kHeadTiles],
-                                          const AccFragment (&b)[kHeadTiles]) {
+__device__ __forceinline__ float row_dot(const AccFragment (&a)[kHeadTiles],
+                                         const AccFragment (&b)[kHeadTiles]) {
   float sums[kHeadTiles] = {};
 #pragma unroll
   for (int i = 0; i < 8 * kHeadTiles; ++i) {
     sums[i / 8] = fmaf(a[i / 8].x[i % 8], b[i / 8].x[i % 8], sums[i / 8]);
   }
-  return sums[0] + sums[1];
-}
-
-__device__ __forceinline__ float row_dot(const AccFragment (&a)[kHeadTiles],
-                                         const AccFragment (&b)[kHeadTiles]) {
-  return warp_pairwise_sum<8>(lane_dot(a, b));
+  return warp_pairwise_sum<8>(sums[0] + sums[1]);
 }
 
 __device__ __forceinline__ float inverse_norm(const AccFragment (&row)[kHeadTiles]) {
@@ -210,37 +205,6 @@ __device__ __forceinline__ void normalize_rows(SmemTile* tiles, const Chunk& chu
 #pragma unroll 1
   for (int first = cached / 32 * 2; 16 * first < count; first += 2)
     normalize_thread_rows<T, 2>(tiles, first, cached);
-}
-
-// The same for all 64 rows, once the whole warpgroup can read them. Two lanes share a row, so its
-// sum takes one shuffle. The terms are added in the order of `row_dot`.
-template <typename T>
-__device__ __forceinline__ void normalize_tiles(SmemTile* tiles) {
-  constexpr int kVectors = 4;  // of each tile
-  const int row = 16 * warp() + lane() % 16, first = lane() / 16 * kVectors;
-  char* start = reinterpret_cast<char*>(tiles);
-  const uint32_t offset = 128 * row + 16 * (first ^ row % 8);  // `SmemTile::at`, in one register
-  const auto vector = [&](int p, int j) -> uint4& {
-    return *reinterpret_cast<uint4*>(start + p * sizeof(SmemTile) + (offset ^ 16 * j));
-  };
-  // Both tiles as floats would spill. So the second stays packed, and is negated to keep ptxas from
-  // reusing its floats.
-  constexpr uint32_t kSigns = 0x80008000;
-  AccFragment left[kVectors];
-  uint4 negated_right[kVectors];
-  float sums[kVectors];
-  unrolled<kVectors>([&](int j) {
-    left[j] = upcast<T>(vector(0, j));
-    const uint4 right = vector(1, j);
-    negated_right[j] = {right.x ^ kSigns, right.y ^ kSigns, right.z ^ kSigns, right.w ^ kSigns};
-    const AccFragment values[] = {left[j], upcast<T>(right)};
-    sums[j] = lane_dot(values, values);
-  });
-  const float factor = fast_rsqrt(butterfly_add(pairwise_sum(sums), 16) + kNormEpsilon);
-  unrolled<kVectors>([&](int j) {
-    vector(0, j) = as_vector(downcast<T>(left[j] * factor));
-    vector(1, j) = as_vector(downcast<T>(upcast<T>(negated_right[j]) * -factor));
-  });
 }
 
 // A chunk's beta, and its scalar gate. One warp loads them, with rows `2 lane` and `2 lane + 1` in

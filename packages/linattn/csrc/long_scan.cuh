@@ -23,16 +23,8 @@ struct LongScanStorage {
   ProducerStorage<Rule::kGdn> producers[LongScanTraits::kProducers];
   Pipeline<kStages> pipeline;
   Mbarrier keys_loaded[kStages];  // q and k; v counts on the pipeline's barrier
-  // A forward step needs a_qk and the inverse only in its second half. So the producer commits the
-  // stage before it computes them, and then arrives here.
-  Mbarrier inverted[kStages];
-  RowScalars<Rule::kGdn> scalars[LongScanTraits::kProducers][kWarp];  // of each one's next chunk
   WorkTile work;
   int4 q, k, input;  // TMA coordinates of token 0
-
-  __device__ __forceinline__ void wait_for_inverse(uint32_t step) {
-    inverted[step % kStages].wait(step / kStages % 2);
-  }
 };
 
 struct LongScanDescriptors : InputDescriptors {
@@ -89,30 +81,17 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
   const WorkTile& work = smem.work;
   ProducerStorage<Rule::kGdn>& scratch = smem.producers[producer];
   const int chunks = warp_uniform(work.chunks);
-  const auto chunk_after = [&](int done) {
-    const Chunk chunk = work.sequence.chunk(step_after<Step>(work, done));
-    return Chunk{chunk.batch, chunk.token, 0, done < chunks ? chunk.count : 0};
-  };
-  // Warp 1 computes the row factors. It loads their inputs a turn ahead, or the others would wait
-  // for it.
-  const auto load_scalars = [&](int done) {
-    RowScalars<Rule::kGdn> scalars;
-    scalars.load(call, Cache{}, chunk_after(done), work.head);
-    return scalars;
-  };
-  if (warp() == 1) smem.scalars[producer][lane()] = load_scalars(producer);
   for (int done = producer; done < chunks; done += LongScanTraits::kProducers) {
     const PipelineState pipe{kStages, done % (2 * kStages)};
     Stage<Rule::kGdn>& stage = smem.stages[pipe.index()];
-    const Chunk chunk = chunk_after(done);
+    Chunk chunk = work.sequence.chunk(step_after<Step>(work, done));
+    chunk.cached = 0;
     const int warp_id = warp_uniform(warp());
     if (warp_id == 1) {
-      RowScalars<Rule::kGdn>& kept = smem.scalars[producer][lane()];
-      const RowScalars<Rule::kGdn> scalars = kept;
-      const RowScalars<Rule::kGdn> next = load_scalars(done + LongScanTraits::kProducers);
+      RowScalars<Rule::kGdn> scalars;
+      scalars.load(call, Cache{}, chunk, work.head);
       smem.pipeline.producer_acquire(pipe);
       write_row_factors(stage, scratch, scalars, call, chunk);
-      kept = next;
     } else {
       smem.pipeline.producer_acquire(pipe);
     }
@@ -126,15 +105,14 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
     if (call.normalize) {
 #pragma unroll 1
       for (int pass = 0; pass <= Step::kUsesQ; ++pass)
-        normalize_tiles<T>(pass ? stage.q_tiles : stage.k_tiles);
+        normalize_thread_rows<T, kRowsPerThread>(pass ? stage.q_tiles : stage.k_tiles, 0, 0);
       fence_proxy_async();
     }
-    if (kWritesOutput<Step>) smem.pipeline.producer_commit(pipe);
     warpgroup_sync();
     scalar_gate_intra<T, Step::kUsesQ>(stage, scratch, call.scale);
     invert<T>(stage.inverse, scratch);
     fence_proxy_async();
-    (kWritesOutput<Step> ? smem.inverted : smem.pipeline.full)[pipe.index()].arrive();
+    smem.pipeline.producer_commit(pipe);
   }
 }
 
@@ -164,7 +142,6 @@ __global__ void __launch_bounds__(LongScanTraits::kThreads, 1)
     for (int index = 0; index < Traits::kStages; ++index) {
       smem.pipeline.init(index, kWarpgroupThreads, kWarpgroupThreads * value_tiles);
       smem.keys_loaded[index].init(1);
-      smem.inverted[index].init(kWarpgroupThreads);
     }
     tma_prefetch_descriptor(descriptors.k);
     tma_prefetch_descriptor(descriptors.q);

@@ -28,7 +28,6 @@ struct LongForwardStep {
     AccTile output = k_state;  // only so that ptxas gives it the same registers
     warpgroup_arrive(residuals);
     issue_state_gemm<T>(output, state_operand, stage.q_tiles);
-    shared_storage<LongScanStorage>().wait_for_inverse(context.step);
     warpgroup_wait<0>(output);
 
     AccTile v_new;

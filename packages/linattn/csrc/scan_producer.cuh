@@ -27,8 +27,10 @@ __device__ __forceinline__ void write_row_factors(KeyStage<kRule>& stage,
   }
 }
 
-// a_qk and a_kk for a scalar gate: a plain product, times each pair's decay.
-template <typename T, bool kUsesQ>
+// a_qk and a_kk for a scalar gate: a plain product, times each pair's decay. kBranches skips
+// the arithmetic above a_qk's diagonal. Without it fused_backward.cu spills, and with it the long
+// forward scan does.
+template <typename T, bool kUsesQ, bool kBranches = false>
 __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
                                                   CommonProducerStorage& scratch, float scale) {
   const auto issue_gemm = [&](AccTile& dots, const SmemTile* later) {
@@ -38,35 +40,35 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
       warpgroup_gemm<T, Major::K, Major::K>(dots, later[p], stage.k_tiles[p], p > 0);
     warpgroup_commit_batch();
   };
-  const auto factors_of = [&](int b) {
-    return pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
-  };
-  // There are registers for one product at a time, and for the factors of three blocks. Only the
-  // last warp needs the fourth, and computes it twice.
+  // For lack of registers: one product at a time, and the last factors after the first product.
   const int warp_id = warp_uniform(warp());
-  AccTile a_kk;
+  AccTile a_kk, factors;
+  const auto compute_factors = [&](int b) {
+    factors.frag[b] = pair_decays(scratch.g_cumsum, b) * broadcast_columns(scratch.beta, b);
+  };
   issue_gemm(a_kk, stage.k_tiles);
-  const AccFragment factors[] = {factors_of(0), factors_of(1), factors_of(2)};
-  warpgroup_wait<0>(a_kk);
-  // Every warp does the same, which is less code than a branch for each block.
-  // `invert` reads only the blocks below the diagonal.
-  AccFragment diagonal;
 #pragma unroll
-  for (int b = 0; b < 3; ++b) {
-    const AccFragment block = -a_kk.frag[b] * factors[b];
-    scratch.a_kk.store(warp_id, b, downcast<__half>(block));
-    diagonal = make_acc([&](int i) { return b == 0 || b == warp_id ? block.x[i] : diagonal.x[i]; });
+  for (int b = 0; b < 3; ++b) compute_factors(b);
+  warpgroup_wait<0>(a_kk);
+#pragma unroll
+  for (int b = 0; b < 4; ++b) {
+    if (b == 3) compute_factors(b);
+    // Two tests, which become predicates. One around `store_a_kk` would become branches.
+    const AccFragment block = -a_kk.frag[b] * factors.frag[b];
+    if (b < 3 && b < warp_id) scratch.a_kk.store(warp_id, b, downcast<__half>(block));
+    if (b == warp_id) store_a_kk(scratch, b, b, block);
   }
-  if (warp_id == 3) diagonal = -a_kk.frag[3] * factors_of(3);
-  store_a_kk(scratch, warp_id, warp_id, diagonal);
   if (!kUsesQ) return;
   AccTile a_qk;
   issue_gemm(a_qk, stage.q_tiles);
   warpgroup_wait<0>(a_qk);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    AccFragment block{};
-    if (b < 3 || warp_id == 3) block = a_qk.frag[b] * (b < 3 ? factors[b] : factors_of(3)) * scale;
+    if (kBranches && b > 0 && b > warp_id) {
+      stage.a_qk.store(warp_id, b, Fragment{});
+      continue;
+    }
+    const AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
     const int below = 16 * warp_id + frag_row(0) - frag_column(0);
     const AccFragment causal = make_acc([&](int i) {
       return below >= 16 * b + i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? block.x[i] : 0.0f;
