@@ -29,6 +29,7 @@ def install_shim() -> None:
     interpreter.ReduceOps.sum = _sum_keeping_negative_zero
     _type_comparisons_as_booleans()
     _count_histograms_in_int32()
+    interpreter.TensorDescHandle.validate = _check_descriptor
     _round_bfloat16_to_nearest()
     _allow_run_time_loop_bounds()
     _wrap_launches()
@@ -95,6 +96,14 @@ def _count_histograms_in_int32() -> None:
         return TensorHandle(histogram(self, *arguments).data.astype(np.int32), tl.int32)
 
     InterpreterBuilder.create_histogram = narrow_histogram
+
+
+def _check_descriptor(descriptor: Any) -> None:
+    """TMA's rules. Triton 3.5 wants strides of 16 elements, where they are of 16 bytes."""
+    size = descriptor.base.dtype.element_ty.primitive_bitwidth // 8
+    *outer, inner = (stride.data.item() * size for stride in descriptor.strides)
+    if inner != size or any(x % 16 for x in (descriptor.base.data.item(), *outer)):
+        raise ValueError("TMA needs contiguous rows that each start on a multiple of 16 bytes")
 
 
 def _round_bfloat16_to_nearest() -> None:
