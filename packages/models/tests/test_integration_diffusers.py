@@ -122,7 +122,7 @@ def test_adapters_need_the_patch_themselves(family, monkeypatch):
     """The control is patched too, except for its adapters, so only they can make it differ."""
     control, model = (with_lora(patched(family, torch.float32)) for _ in range(2))
     assert_same_bits(*in_a_batch(model, inputs(model, text=1)))
-    monkeypatch.setattr(Watch, "catch_up", lambda self: None)
+    monkeypatch.setattr(Watch, "catch_up", lambda *_: None)
     assert not torch.equal(*in_a_batch(control, inputs(control, text=1)))
 
 
