@@ -8,6 +8,8 @@
 //
 // Warpgroup 1, the consumer: meanwhile loads the state into registers and computes the residuals.
 // With the inverse, it then computes v_new and the output.
+#include <algorithm>
+
 #include "decode.h"
 #include "decode_consumer.cuh"
 #include "decode_producer.cuh"
@@ -97,9 +99,7 @@ void decode(const Call& call, const Cache& cache, const ScanParams& scan, Stream
   if (heads == 0) return;
   if (heads > INT_MAX / 2) throw std::length_error("samebits: more than 2^30 heads in a call");
   const int64_t resident = kCtasPerSm * multiprocessors(stream);
-  const int64_t most_ctas = resident * ceil_div(heads, resident * kMaxDecodeHeads);
-  // As few as finish in the same number of turns, so that the last turn also keeps memory busy.
-  const int64_t ctas = ceil_div(heads, ceil_div(heads, most_ctas));
+  const int64_t ctas = std::min(heads, resident * ceil_div(heads, resident * kMaxDecodeHeads));
   with_type_and_rule(call, [&](auto type, auto rule) {
     constexpr Rule kRule = decltype(rule)::value;
     constexpr int kBytes = sizeof(DecodeStorage<kRule>), kReserved = 1024;  // by the driver
