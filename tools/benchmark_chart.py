@@ -66,7 +66,8 @@ def draw_chart(tables: dict[str, list[Row]], ratios: Ratios, title: str, path: P
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "samebits"})
     figure = plt.figure(figsize=(10, 6.6), layout="constrained")
     figure.suptitle(f"Left of the line, samebits is faster. {title}")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(1, 1.15))
+    grid = figure.add_gridspec(2, 1, height_ratios=(1, 1.15))
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     shown = [name for name in PANELS if name in tables]
     for at, name in enumerate(shown, 1):
         draw_models(top.add_subplot(1, len(shown), at), tables[name], *PANELS[name])

@@ -1,4 +1,4 @@
-"""Prints the CPU times in the README of matmul: multiples of float32 `F.linear`, at one thread."""
+"""Prints the CPU times in docs/benchmarks.md: multiples of float32 `F.linear`, at one thread."""
 
 import time
 from collections.abc import Callable
