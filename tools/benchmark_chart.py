@@ -35,13 +35,12 @@ def shares(rows: list[Row], columns: Any, run: str) -> Iterator[tuple[str, float
 
 def draw_models(axis: Any, rows: list[Row], title: str, columns: Any) -> None:
     ours, invariant = (dict(shares(rows, columns, run)) for run in ("samebits", "invariant"))
-    bars = axis.barh(list(ours), list(ours.values()), 0.6, color=OURS, label="samebits")
+    bars = axis.barh(list(ours), list(ours.values()), 0.6, color=OURS)
     axis.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     if invariant:
-        where = list(invariant.values()), list(invariant)
-        axis.scatter(*where, marker="D", s=16, color="#555555", label="batch-invariant mode")
-        axis.legend(loc="lower right", frameon=False, handletextpad=0.2, fontsize=7)
-    axis.set(title=title, xlabel="time over that without samebits")
+        axis.scatter(list(invariant.values()), list(invariant), marker="D", s=16, color="#555555")
+        title += "\n◆ its own batch-invariant mode"
+    axis.set(title=title, xlabel="time with samebits ÷ time without")
 
 
 def draw_operators(axis: Any, ratios: Ratios) -> None:
@@ -54,12 +53,12 @@ def draw_operators(axis: Any, ratios: Ratios) -> None:
         across, down = ([point[at] for point in points] for at in (0, 1))
         axis.scatter(across, down, s=18, color=color, alpha=0.7, linewidths=0, label=direction)
     axis.set(title="Operators: a dot for each large case", xscale="log")
-    axis.set_xlabel("the CUDA backend's GPU time over the fastest peer's")
+    axis.set_xlabel("the CUDA backend's GPU time ÷ the fastest peer's")
     ticks = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
     axis.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axis.set_yticks(range(len(ratios)), list(ratios))
     axis.grid(axis="y", color="#eeeeee")
-    axis.legend(loc="upper left", frameon=False)
+    axis.legend(loc="upper left", framealpha=1)
 
 
 def draw_chart(tables: dict[str, list[Row]], ratios: Ratios, title: str, path: Path) -> None:
