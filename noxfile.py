@@ -133,7 +133,7 @@ def lint(session: nox.Session) -> None:
 def audit(session: nox.Session) -> None:
     """Every kernel, for spills, floating-point atomics and approximate instructions.
 
-    It reads the built extensions, so a machine with no GPU needs `SAMEBITS_CUDA=on`.
+    It reads the built extensions, so a machine with no Hopper GPU needs `SAMEBITS_CUDA=on`.
     """
     session.run(sys.executable, "tools/audit.py", *session.posargs)
 

@@ -27,7 +27,7 @@ class Watch:
         self.remember()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"on_uncovered": "warn"} | state)  # version 0.1 didn't store it
+        vars(self).update({"on_uncovered": "warn"} | state)  # version 0.1.0 didn't store it
         self._begin()
 
     def __getstate__(self) -> dict[str, Any]:
