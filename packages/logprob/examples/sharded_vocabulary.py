@@ -10,6 +10,10 @@ import os
 import torch
 import torch.distributed as dist
 
+# torch would import this later, and its default arguments would then hold the group for good.
+# gloo's threads would still run at exit, where they can abort the process.
+import torch.distributed.nn
+
 from samebits.core.testing import assert_same_bits, integers, normal
 from samebits.logprob import linear_logprob, project, selected_logprob
 

@@ -54,6 +54,18 @@ def test_the_torchrun_example(device):
     assert f"{ranks} ranks on {device.type}: all 16 log-probs have the sampler's bits" in printed
 
 
+def test_the_example_leaves_no_thread_to_abort_its_exit(monkeypatch):
+    one_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    for name, value in (one_rank | loopback | {"CUDA_VISIBLE_DEVICES": ""}).items():
+        monkeypatch.setenv(name, value)
+    program = (
+        "import pathlib, runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__'); "
+        "print(*(x.read_text() for x in pathlib.Path('/proc/self/task').glob('*/comm')))"
+    )
+    assert "gloo" not in run("-c", program, PACKAGE / "examples/sharded_vocabulary.py")
+
+
 @pytest.mark.gpu
 def test_one_rank_over_nccl(kernels, device, tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
