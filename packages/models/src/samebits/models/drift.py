@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_tensor
+from samebits.core.arguments import FLOATS, INTEGERS, check_integer, check_same_shape, check_tensor
 from samebits.core.patching import modules_of
 from samebits.logprob import selected_logprob
 from samebits.models.recording import Checksums, Recorder
@@ -120,10 +120,7 @@ def _checked_mask(input_ids: Tensor, mask: Tensor | None, decoded_tokens: int) -
         raise ValueError(f"input_ids must be [B, T], got {shape}")
     if mask is not None:
         check_tensor("attention_mask", mask, (torch.bool, *INTEGERS, *FLOATS, torch.float64))
-        if list(mask.shape) != shape:
-            raise ValueError(
-                f"attention_mask must have the shape of input_ids, {shape}, got {list(mask.shape)}"
-            )
+        check_same_shape("attention_mask", mask, "input_ids", input_ids)
     check_integer("decoded_tokens", decoded_tokens, 1, sys.maxsize)
     real = torch.ones_like(input_ids).bool() if mask is None else mask.to(input_ids.device) != 0
     if not (real[:, 1:] & real[:, :-1]).any():
