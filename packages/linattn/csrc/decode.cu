@@ -59,17 +59,15 @@ __global__ void __launch_bounds__(kDecodeThreads, kCtasPerSm)
                   const __grid_constant__ ScanParams scan, uint32_t heads) {
   DecodeStorage<kRule>& smem = shared_storage<DecodeStorage<kRule>>();
   const auto index_of = [&](uint32_t at) { return blockIdx.x + at * gridDim.x; };
-  if (const uint32_t at = thread_index(); at <= kMaxDecodeHeads) {
-    smem.heads[at] =
-        index_of(at) < heads ? look_up(call, cache, index_of(at)) : DecodeHead{0, kPadding};
-  }
+  if (const uint32_t at = thread_index(); at < kMaxDecodeHeads && index_of(at) < heads)
+    smem.heads[at] = look_up(call, cache, index_of(at));
   if (thread_index() >= kWarpgroupThreads) {  // the producer writes only the lower blocks
     unrolled<kRowsPerThread>([&](int i) { thread_vector(smem.inverse, i) = {}; });
   }
   if (thread_index() == kWarpgroupThreads) {
-    smem.keys_ready.init(kWarpgroupThreads);
-    smem.inverse_ready.init(kWarpgroupThreads);
-    smem.released.init(kWarpgroupThreads);
+    for (Mbarrier* barrier : {&smem.keys_loaded, &smem.keys_ready, &smem.inverse_ready,
+                              &smem.keys_released, &smem.released})
+      barrier->init(kWarpgroupThreads);
   }
   __syncthreads();
 
@@ -77,7 +75,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kCtasPerSm)
   if (warpgroup_index() == 0) {
     for (int at = 0; index_of(at) < heads; ++at) {
       if (warp_uniform(smem.heads[at].slot) < 0) continue;
-      produce_head<T>(smem, call, cache, scan, smem.heads[at], smem.heads[at + 1], parity);
+      produce_head<T>(smem, call, cache, smem.heads[at], parity);
       parity ^= 1;
     }
     return;

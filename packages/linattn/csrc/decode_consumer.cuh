@@ -3,34 +3,43 @@
 #pragma once
 
 #include "decode_intra.cuh"
+#include "samebits/sm90/cache_policy.cuh"
 #include "state.cuh"
 
 namespace samebits::linattn {
 
 // A head's state, rounded, as operands of mma.sync.
 struct RoundedState {
-  Fragment slices[kHeadTiles][kSlices];
+  static constexpr int kFragments = kHeadTiles * kSlices;
 
-  // A thread takes four neighbouring channels of a slice. That isn't the scan's order, but one
-  // mma's sum doesn't depend on the order of its 16 terms.
-  template <typename T>
-  __device__ __forceinline__ void load(const Sizes& sizes, const float* matrix) {
-    unrolled<kSlices>([&](int slice) { slices[1][slice] = {}; });
-#pragma unroll 1  // both halves in flight at once would spill
-    for (int start = 0; start < kMaxHeadDim; start += kTileWidth) {
-      float4 fours[2][kSlices] = {};
+  Fragment fragments[kFragments] = {};
+
+  __device__ __forceinline__ const Fragment& slice(int h, int index) const {
+    return fragments[h * kSlices + index];
+  }
+
+  // Keeps kInFlight slices in flight. A thread takes four neighbouring channels of a slice. That
+  // isn't the scan's order, but one mma's sum doesn't depend on the order of its 16 terms.
+  template <typename T, int kInFlight>
+  __device__ __forceinline__ void load(const Sizes& sizes, const float* matrix, uint64_t policy) {
+    constexpr int kKept = kFragments - kInFlight;
+#pragma unroll 1
+    for (uint32_t first = 0; first < kFragments; first += kInFlight) {
+      float4 fours[2][kInFlight] = {};
       unrolled<2>([&](int m) {
-        const int row = start + 16 * warp() + 8 * m + quad(), channel = 4 * quad_lane();
+        const int row = first / kSlices * kTileWidth + 16 * warp() + 8 * m + quad();
+        const int channel = first % kSlices * 16 + 4 * quad_lane();
         const auto* source =
             reinterpret_cast<const float4*>(matrix + row * sizes.key_dim + channel);
         const int end = row < sizes.value_dim ? sizes.key_dim - channel : 0;
-        unrolled<kSlices>([&](int slice) {
-          if (16 * slice < end) fours[m][slice] = source[4 * slice];
+        unrolled<kInFlight>([&](int i) {
+          if (16 * i < end) fours[m][i] = load_with_policy(source + 4 * i, policy);
         });
       });
-      unrolled<kSlices>([&](int slice) {
-        slices[0][slice] = slices[1][slice];
-        slices[1][slice] = slice_operand<T>(concat(fours[0][slice], fours[1][slice]));
+      // Registers can't be indexed by `first`, so the earlier fragments move down.
+      unrolled<kKept>([&](int i) { fragments[i] = fragments[i + kInFlight]; });
+      unrolled<kInFlight>([&](int i) {
+        fragments[kKept + i] = slice_operand<T>(concat(fours[0][i], fours[1][i]));
       });
     }
   }
@@ -52,9 +61,9 @@ __device__ __forceinline__ void store_residuals(DecodeStorage<kRule>& smem,
         keys = load_slice(smem.k_tiles, block, slice);
       } else {
         const uint4 vector = smem.k_erase(block, slice);
-        keys = {vector.x, vector.y, vector.z, vector.w};
+        keys = {vector.x, vector.z, vector.y, vector.w};
       }
-      unrolled<kHeadTiles>([&](int h) { warp_gemm<T>(k_state[h], state.slices[h][slice], keys); });
+      unrolled<kHeadTiles>([&](int h) { warp_gemm<T>(k_state[h], state.slice(h, slice), keys); });
     });
     unrolled<kHeadTiles>([&](int h) {
       AccFragment residual = upcast<T>(v[h]);
@@ -139,8 +148,15 @@ __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const C
                                              const ScanParams& scan, const DecodeHead& work,
                                              int parity) {
   const Sizes& sizes = call.sizes;
+  // A load in flight holds lines of L1, of which channel gates leave 28 KB. A load that finds none
+  // free holds up every warp's shuffles and shared-memory accesses. So there the state comes in
+  // smaller parts, and after the keys. With a scalar gate, the registers are the limit.
+  constexpr int kInFlight = kRule == Rule::kGdn ? kSlices : kSlices / 2;
+  if (kRule != Rule::kGdn) smem.keys_loaded.wait(parity);
+  const bool fills_chunk = work.row == kChunk - 1;  // and so reads the state and keys again
   RoundedState state;
-  state.load<T>(sizes, work.state(sizes, scan));
+  state.load<T, kInFlight>(sizes, work.state(sizes, scan),
+                           fills_chunk ? evict_normal_policy() : evict_first_policy());
 
   smem.keys_ready.wait(parity);
   const int row = warp_uniform(work.row);
@@ -148,13 +164,14 @@ __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const C
   float q_state[kHeadTiles][4] = {};
   unrolled<kSlices>([&](int slice) {
     unrolled<kHeadTiles>(
-        [&](int h) { add_query_product<T>(q_state[h], state.slices[h][slice], smem, slice); });
+        [&](int h) { add_query_product<T>(q_state[h], state.slice(h, slice), smem, slice); });
   });
   float2 from_state[] = {{q_state[0][0], q_state[0][2]}, {q_state[1][0], q_state[1][2]}};
   if constexpr (kRule == Rule::kGdn) {
     const float q_scale = fast_exp2(smem.scratch.g_cumsum[row]) * call.scale;
     for (float2& pair : from_state) pair.x *= q_scale, pair.y *= q_scale;
   }
+  if (!fills_chunk) smem.keys_released.arrive();
   fence_proxy_async();
   warpgroup_sync();
 
@@ -175,8 +192,10 @@ __device__ __forceinline__ void consume_head(DecodeStorage<kRule>& smem, const C
     if (h * kTileWidth < channels) target[h * kTileWidth] = pairs[h];
     if (h * kTileWidth + 8 < channels) target[h * kTileWidth + 8] = pairs[h] >> 16;
   });
-  if (__builtin_expect(row == kChunk - 1, false))
+  if (__builtin_expect(fills_chunk, false)) {
     advance_state<T>(smem, sizes, work.state(sizes, scan), v_new);
+    smem.keys_released.arrive();
+  }
   smem.released.arrive();
 }
 

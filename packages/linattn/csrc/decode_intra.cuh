@@ -7,8 +7,8 @@
 namespace samebits::linattn {
 
 // A slice of a block's rows as an operand, in the order of channels of channel_gate_intra.cuh.
-__device__ __forceinline__ ChannelSlice slice_of(int block, int slice) {
-  const int first = (16 * block + quad()) * 128 + (quad_lane() * 8 ^ quad() * 16);
+__device__ __forceinline__ ChannelSlice slice_of(int block, int slice, uint32_t id = lane()) {
+  const int first = (16 * block + id / 4) * 128 + (id % 4 * 8 ^ id / 4 * 16);
   return {(first ^ slice % 4 * 32) + slice / 4 * int{sizeof(SmemTile)}};
 }
 
@@ -72,24 +72,25 @@ __device__ __forceinline__ AccFragment block_decay(const DecodeStorage<kRule>& s
   return concat(four, four);
 }
 
-// For channel gates, the pairs within a warp's block. Every row takes the new token's q, and only
-// `new_row`'s results for it are kept.
-template <typename T, Rule kRule>
-__device__ __forceinline__ void pairs_within_block(DecodeStorage<kRule>& smem, int block,
-                                                   int new_row, float scale) {
-  const int row = 16 * block + quad();
-  const bool has_query = row == (new_row & ~8), lower = new_row & 8;
+// For channel gates, the sums of the pairs within a warp's block. Every row takes the new token's
+// q, and only `new_row`'s results for it are kept. This loop is half of a head's latency, so it has
+// no branch unless the token fills its chunk.
+template <typename T, bool kFillsChunk, Rule kRule>
+__device__ __forceinline__ IntraSums sums_within_block(DecodeStorage<kRule>& smem, int block,
+                                                       int new_row, float scale) {
+  const uint32_t id = lane();  // read once, so that the addresses' terms leave the loop
+  const int row = 16 * block + id / 4;
   const float* betas = smem.scratch.beta + row;
   const AccFragment beta = make_acc([&](int i) { return betas[i / 4 * 8]; });
   IntraSums sums{};
 #pragma unroll 1
-  for (int slice = 0; slice < kSlices; ++slice) {
-    const ChannelSlice place = slice_of(block, slice);
-    float4 &upper_gates = smem.own_gates(block, slice, 0),
-           &lower_gates = smem.own_gates(block, slice, 1);
+  for (uint32_t slice = 0; slice < kSlices; ++slice) {
+    const ChannelSlice place = slice_of(block, slice, id);
+    float4 &upper_gates = smem.own_gates(block, slice, 0, id),
+           &lower_gates = smem.own_gates(block, slice, 1, id);
     const AccFragment logs = concat(upper_gates, lower_gates), k = place.load<T>(smem.k_tiles);
     SegmentDecays<RowsAcrossLanes> segments{make_acc([&](int i) { return fast_exp(logs.x[i]); })};
-    const uint2 q = smem.q[slice][quad_lane()];
+    const uint2 q = smem.q[slice][id % 4];
     AccFragment query = upcast<T>(Fragment{q.x, q.y, q.x, q.y}) * scale, k_write = k, k_erase = -k;
     if constexpr (kRule == Rule::kGdn2) {
       k_erase = k_erase * place.load<__half>(smem.block_keys);
@@ -106,10 +107,10 @@ __device__ __forceinline__ void pairs_within_block(DecodeStorage<kRule>& smem, i
     });
     upper_gates = row_of(k_erase, 0), lower_gates = row_of(k_erase, 1);
     place.store<T>(smem.block_keys, k_write);
-    if (has_query)
-      smem.block_query[slice][quad_lane()] = lower ? row_of(query, 1) : row_of(query, 0);
-    if (quad() == 0) smem.block_decays[block][slice][quad_lane()] = row_of(segments.total, 0);
-    if (__builtin_expect(new_row != kChunk - 1, true)) continue;
+    if (row == new_row) smem.block_query[slice][id % 4] = row_of(query, 0);
+    if (id < 4) smem.block_decays[block][slice][id] = row_of(segments.total, 0);
+    if (row + 8 == new_row) smem.block_query[slice][id % 4] = row_of(query, 1);
+    if (!kFillsChunk) continue;
 
     warpgroup_sync();  // the chunk is full, so all warps are here
 #pragma unroll 1
@@ -118,16 +119,23 @@ __device__ __forceinline__ void pairs_within_block(DecodeStorage<kRule>& smem, i
       k_write = k_write * skipped, segments.total = segments.total * skipped;
     }
     place.store<T>(smem.k_tiles, k_write);
-    if (row == 0)
-      reinterpret_cast<float4*>(smem.decay)[4 * slice + lane()] = row_of(segments.total, 0);
+    if (row == 0) reinterpret_cast<float4*>(smem.decay)[4 * slice + id] = row_of(segments.total, 0);
   }
+  return sums;
+}
 
+template <typename T, Rule kRule>
+__device__ __forceinline__ void pairs_within_block(DecodeStorage<kRule>& smem, int block,
+                                                   int new_row, float scale) {
+  IntraSums sums = __builtin_expect(new_row == kChunk - 1, false)
+                       ? sums_within_block<T, true>(smem, block, new_row, scale)
+                       : sums_within_block<T, false>(smem, block, new_row, scale);
   store_a_kk(smem.scratch, block, block, sums.diagonal_block(2));
   if (block != new_row / 16) return;
   for (float& sum : sums.qk_diagonal) sum = warp_pairwise_sum<4>(sum);
   const Fragment a_qk = downcast<T>(sums.diagonal_block(0));
   uint32_t* pairs = reinterpret_cast<uint32_t*>(smem.a_qk) + 8 * block + quad_lane();
-  if (has_query) pairs[0] = lower ? a_qk.x[1] : a_qk.x[0], pairs[4] = a_qk.x[3];
+  if (quad() == new_row % 8) pairs[0] = new_row & 8 ? a_qk.x[1] : a_qk.x[0], pairs[4] = a_qk.x[3];
 }
 
 // Multiplies rows of `block` by the keys of each earlier block, nearest first, and so decays them
@@ -164,7 +172,7 @@ __device__ __forceinline__ void channel_gate_row_intra(DecodeStorage<kRule>& sme
     smem.scratch.a_kk.store(block, earlier, downcast<__half>(a_kk));
   });
   unrolled<kSlices>(
-      [&](int slice) { smem.k_erase(block, slice) = as_vector(slice_operand<T>(rows[slice])); });
+      [&](int slice) { smem.k_erase(block, slice) = as_vector(downcast<T>(rows[slice])); });
   if (block > 0) return;
 
   // The first block has no earlier one, so its warp takes q.

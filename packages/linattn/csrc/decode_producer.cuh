@@ -4,73 +4,86 @@
 
 #include "decode_intra.cuh"
 #include "decode_token.cuh"
+#include "samebits/sm90/cache_policy.cuh"
 
 namespace samebits::linattn {
 
-// Issues the copies of a tensor's cached rows, and of zeros after the new token's.
-__device__ __forceinline__ void copy_cached_rows(SmemTile* tiles, const TokenTensor& x,
-                                                 const DecodeHead& work, int head, int width) {
-  const uint32_t vector = thread_index() % 16, first = thread_index() / 16;
-  const char* source = address(x, work.slot, first, head) + 16 * vector;
-  uint4* target = &tiles[vector / 8].at(first, vector % 8);
-  const int distance = work.row - first, end = kVector * vector < width ? distance : 0;
-#pragma unroll 1
-  for (int block = 0; block <= work.row; block += 16) {
+// Copies a tensor's cached rows, and zeros after the new token's. A thread takes one vector of
+// every kRowStep-th row. In shared memory, a row has kRowVectors.
+template <int kRowStep, int kRowVectors>
+struct RowCopier {
+  uint4* target;
+  const char* source;
+  int64_t token_bytes;
+  int new_row;  // counted from the thread's first
+  bool in_row;
+
+  __device__ __forceinline__ void copy_block(int start) {
 #pragma unroll
-    for (int row = block; row < block + 16; row += 8, source += 8 * x.token_bytes) {
-      if (row != distance) cp_async_zfill<16>(target + row * 8, source, row < end);
+    for (int i = 0; i < 16; i += kRowStep, source += kRowStep * token_bytes) {
+      if (start + i == new_row) continue;
+      cp_async_zfill_with_policy(target + (start + i) * kRowVectors, source,
+                                 start + i < (in_row ? new_row : 0), evict_first_policy());
     }
   }
+};
+
+__device__ __forceinline__ RowCopier<8, 8> tile_copier(SmemTile* tiles, const TokenTensor& x,
+                                                       const DecodeHead& work, int head,
+                                                       int width) {
+  const int vector = thread_index() % 16, first = thread_index() / 16;
+  return {&tiles[vector / 8].at(first, vector % 8),
+          address(x, work.slot, first, head) + 16 * vector, x.token_bytes, work.row - first,
+          kVector * vector < width};
 }
 
-// The same for channel gates, which are float32.
 template <Rule kRule>
-__device__ __forceinline__ void copy_cached_gates(DecodeStorage<kRule>& smem, const TokenTensor& x,
-                                                  const DecodeHead& work, int width) {
-  const char* source = address(x, work.slot, warp(), work.head) + 16 * lane();
-  float4* target = &smem.gates[warp()][lane() ^ warp() % 2 * 4];
-  const int distance = work.row - warp(), end = 4 * lane() < width ? distance : 0;
+__device__ __forceinline__ RowCopier<4, kWarp> gate_copier(DecodeStorage<kRule>& smem,
+                                                           const TokenTensor& x,
+                                                           const DecodeHead& work, int width) {
+  return {reinterpret_cast<uint4*>(&smem.gates[warp()][lane() ^ warp() % 2 * 4]),
+          address(x, work.slot, warp(), work.head) + 16 * lane(), x.token_bytes, work.row - warp(),
+          4 * lane() < width};
+}
+
+// Issues the copies of the blocks that hold tokens, as one group.
+template <typename... Copiers>
+__device__ __forceinline__ void copy_blocks(const DecodeHead& work, Copiers... copiers) {
 #pragma unroll 1
-  for (int block = 0; block <= work.row; block += 16) {
-#pragma unroll
-    for (int row = block; row < block + 16; row += 4, source += 4 * x.token_bytes) {
-      if (row != distance) cp_async_zfill<16>(target + row * kWarp, source, row < end);
-    }
+  for (int start = 0; start <= work.row; start += 16) (copiers.copy_block(start), ...);
+  cp_async_commit();
+}
+
+template <Rule kRule>
+__device__ __forceinline__ void copy_keys(DecodeStorage<kRule>& smem, const Cache& cache,
+                                          const DecodeHead& work, int width) {
+  const auto k = tile_copier(smem.k_tiles, cache.k, work, work.key_head, width);
+  if constexpr (kRule == Rule::kGdn) {
+    copy_blocks(work, k);
+  } else if constexpr (kRule == Rule::kKda) {
+    copy_blocks(work, k, gate_copier(smem, cache.g, work, width));
+  } else {
+    copy_blocks(work, k, tile_copier(smem.block_keys, cache.b, work, work.head, width),
+                gate_copier(smem, cache.g, work, width));
   }
 }
 
-// Prefetches the half of a head's state that the consumer loads first. All of it is slower on an
-// H100.
-__device__ __forceinline__ void prefetch_state(const Sizes& sizes, const float* matrix) {
-  constexpr int kLine = 128 / sizeof(float);
-  const int count = sizes.value_dim * sizes.key_dim / 2;
-#pragma unroll 1
-  for (int at = thread_index() * kLine; at < count; at += kWarpgroupThreads * kLine)
-    prefetch_to_l2(matrix + at);
-}
-
-// `next` is the CTA's next head, which may be padding. `parity` is that of this head's phases.
+// `parity` is that of this head's phases.
 template <typename T, Rule kRule>
 __device__ __forceinline__ void produce_head(DecodeStorage<kRule>& smem, const Call& call,
-                                             const Cache& cache, const ScanParams& scan,
-                                             const DecodeHead work, const DecodeHead& next,
+                                             const Cache& cache, const DecodeHead work,
                                              int parity) {
-  constexpr bool kScalarGate = kRule == Rule::kGdn;
   const Sizes& sizes = call.sizes;
   NewToken<T, kRule> token;
   token.load(call, cache, work);
+  smem.keys_released.wait(parity ^ 1);
+  copy_keys(smem, cache, work, sizes.key_dim);
   smem.released.wait(parity ^ 1);
-  copy_cached_rows(smem.k_tiles, cache.k, work, work.key_head, sizes.key_dim);
-  if constexpr (kRule == Rule::kGdn2)
-    copy_cached_rows(smem.block_keys, cache.b, work, work.head, sizes.key_dim);
-  if constexpr (!kScalarGate) copy_cached_gates(smem, cache.g, work, sizes.key_dim);
-  cp_async_commit();
-  copy_cached_rows(smem.v_tiles, cache.v, work, work.head, sizes.value_dim);
-  cp_async_commit();
+  copy_blocks(work, tile_copier(smem.v_tiles, cache.v, work, work.head, sizes.value_dim));
   token.store(smem, call, cache, work);
 
   const int row = warp_uniform(work.row), last_block = row / 16;
-  if constexpr (kScalarGate) {
+  if constexpr (kRule == Rule::kGdn) {
     cp_async_wait<0>();
     fence_proxy_async();
     warpgroup_sync();
@@ -80,11 +93,11 @@ __device__ __forceinline__ void produce_head(DecodeStorage<kRule>& smem, const C
   } else {
     cp_async_wait<1>();
     warpgroup_sync();
+    smem.keys_loaded.arrive();
     channel_gate_row_intra<T>(smem, row, call.scale);
     cp_async_wait<0>();
     smem.keys_ready.arrive();
   }
-  if (next.slot >= 0) prefetch_state(sizes, next.state(sizes, scan));
   invert<T>(smem.inverse, smem.scratch);  // its rows after the last block mean nothing
   fence_proxy_async();
   smem.inverse_ready.arrive();

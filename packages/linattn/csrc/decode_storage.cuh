@@ -39,9 +39,10 @@ struct CommonDecodeStorage {
   CommonProducerStorage scratch;
   uint2 q[kSlices][4];    // the new token's
   uint16_t a_qk[kChunk];  // its row of a_qk, whose entries past the diagonal are undefined
-  DecodeHead heads[kMaxDecodeHeads + 1];  // the CTA's, and then padding
-  // Each has one phase a head. The producer arrives at the first two, and the consumer at the last.
-  Mbarrier keys_ready, inverse_ready, released;
+  DecodeHead heads[kMaxDecodeHeads];  // the CTA's
+  // Each barrier has one phase a head.
+  Mbarrier keys_loaded, keys_ready, inverse_ready;  // from the producer
+  Mbarrier keys_released, released;                 // from the consumer
 };
 
 // With channel gates, the producer applies the decays to q. If the token fills its chunk, it also
@@ -55,11 +56,11 @@ struct DecodeStorage : CommonDecodeStorage {
   float decay[kMaxHeadDim];
 
   // A thread's four channels of a slice, in row `8 m + quad` of a block.
-  __device__ __forceinline__ float4& own_gates(int block, int slice, int m) {
-    return gates[16 * block + 8 * m + quad()][4 * (slice ^ quad() % 2) + quad_lane()];
+  __device__ __forceinline__ float4& own_gates(int block, int slice, int m, uint32_t id = lane()) {
+    return gates[16 * block + 8 * m + id / 4][id % 8 ^ 4 * slice];
   }
 
-  // The same memory at last has a slice of -k_erase, as an operand.
+  // The same memory at last has a slice of -k_erase, rounded: the upper row, then the lower.
   __device__ __forceinline__ uint4& k_erase(int block, int slice) {
     return reinterpret_cast<uint4&>(own_gates(block, slice, 0));
   }

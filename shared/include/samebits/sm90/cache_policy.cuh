@@ -1,4 +1,4 @@
-// L2 cache policies for cp.async. Ampere has them too.
+// L2 cache policies for loads and cp.async. Ampere has them too.
 #pragma once
 
 #include "samebits/sm90/smem.cuh"
@@ -26,6 +26,25 @@ __device__ __forceinline__ void cp_async_with_policy(void* target, const void* s
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(smem_address(target)),
       "l"(source), "l"(policy)
       : "memory");
+}
+
+// As cp_async_zfill<16>.
+__device__ __forceinline__ void cp_async_zfill_with_policy(void* target, const void* source,
+                                                           bool valid, uint64_t policy) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(
+          smem_address(target)),
+      "l"(source), "r"(int{valid}), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ float4 load_with_policy(const float4* source, uint64_t policy) {
+  float4 four;
+  asm volatile("ld.global.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "l"(source), "l"(policy));
+  return four;
 }
 
 }  // namespace samebits::sm90
