@@ -169,8 +169,7 @@ __device__ __forceinline__ void fill_stage(FusedStorage& smem, int done, const C
 // Computes a_qk and the inverse, and hands the stage to the consumers.
 template <typename T>
 __device__ __forceinline__ void finish_stage(FusedStorage& smem, int index, float scale) {
-  scalar_gate_intra<T, /*kUsesQ=*/true, /*kBranches=*/true>(smem.stages[index], smem.scratch,
-                                                            scale);
+  scalar_gate_intra<T, /*kUsesQ=*/true>(smem.stages[index], smem.scratch, scale);
   invert<T>(smem.stages[index].inverse, smem.scratch);
   fence_proxy_async();
   smem.stage_full[index].arrive();

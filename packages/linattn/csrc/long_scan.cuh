@@ -87,7 +87,8 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
     Chunk chunk = work.sequence.chunk(step_after<Step>(work, done));
     chunk.cached = 0;
     const int warp_id = warp_uniform(warp());
-    if (warp_id == 1) {
+    // Warps 0 and 1 have the least of an inverse to do, so they are the first here.
+    if (warp_id == 0) {
       RowScalars<Rule::kGdn> scalars;
       scalars.load(call, Cache{}, chunk, work.head);
       smem.pipeline.producer_acquire(pipe);
@@ -95,8 +96,7 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
     } else {
       smem.pipeline.producer_acquire(pipe);
     }
-    // Warp 0 has the least of an inverse to do, so it is the first here.
-    if (warp_id == 0 && elect_one()) {
+    if (warp_id == 1 && elect_one()) {
       issue_copies<Step>(smem, pipe.index(), chunk, kWritesOutput<Step> && done >= kStages,
                          call.sizes, descriptors, value_tiles);
     }
@@ -104,8 +104,10 @@ __device__ __forceinline__ void produce_by_tma(LongScanStorage& smem, int produc
     smem.keys_loaded[pipe.index()].wait(pipe.phase());
     if (call.normalize) {
 #pragma unroll 1
-      for (int pass = 0; pass <= Step::kUsesQ; ++pass)
-        normalize_thread_rows<T, kRowsPerThread>(pass ? stage.q_tiles : stage.k_tiles, 0, 0);
+      for (int pass = 0; pass <= Step::kUsesQ; ++pass) {
+        SmemTile* tiles = pass ? stage.q_tiles : stage.k_tiles;
+        unrolled<kRowsPerThread / 2>([&](int i) { normalize_thread_rows<T, 2>(tiles, 2 * i, 0); });
+      }
       fence_proxy_async();
     }
     warpgroup_sync();

@@ -27,10 +27,8 @@ __device__ __forceinline__ void write_row_factors(KeyStage<kRule>& stage,
   }
 }
 
-// a_qk and a_kk for a scalar gate: a plain product, times each pair's decay. kBranches skips
-// the arithmetic above a_qk's diagonal. Without it fused_backward.cu spills, and with it the long
-// forward scan does.
-template <typename T, bool kUsesQ, bool kBranches = false>
+// a_qk and a_kk for a scalar gate: a plain product, times each pair's decay.
+template <typename T, bool kUsesQ>
 __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
                                                   CommonProducerStorage& scratch, float scale) {
   const auto issue_gemm = [&](AccTile& dots, const SmemTile* later) {
@@ -50,13 +48,16 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
 #pragma unroll
   for (int b = 0; b < 3; ++b) compute_factors(b);
   warpgroup_wait<0>(a_kk);
+  // With a plain product, the compiler would negate the result in an instruction of its own.
+  const auto a_kk_block = [&](int b) {
+    return make_acc([&](int i) { return __fmul_rn(-a_kk.frag[b].x[i], factors.frag[b].x[i]); });
+  };
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
     if (b == 3) compute_factors(b);
     // Two tests, which become predicates. One around `store_a_kk` would become branches.
-    const AccFragment block = -a_kk.frag[b] * factors.frag[b];
-    if (b < 3 && b < warp_id) scratch.a_kk.store(warp_id, b, downcast<__half>(block));
-    if (b == warp_id) store_a_kk(scratch, b, b, block);
+    if (b < 3 && b < warp_id) scratch.a_kk.store(warp_id, b, downcast<__half>(a_kk_block(b)));
+    if (b == warp_id) store_a_kk(scratch, b, b, a_kk_block(b));
   }
   if (!kUsesQ) return;
   AccTile a_qk;
@@ -64,16 +65,13 @@ __device__ __forceinline__ void scalar_gate_intra(KeyStage<Rule::kGdn>& stage,
   warpgroup_wait<0>(a_qk);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    if (kBranches && b > 0 && b > warp_id) {
+    if (b > 0 && b > warp_id) {
       stage.a_qk.store(warp_id, b, Fragment{});
       continue;
     }
-    const AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
-    const int below = 16 * warp_id + frag_row(0) - frag_column(0);
-    const AccFragment causal = make_acc([&](int i) {
-      return below >= 16 * b + i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? block.x[i] : 0.0f;
-    });
-    stage.a_qk.store(warp_id, b, downcast<T>(causal));
+    AccFragment block = a_qk.frag[b] * factors.frag[b] * scale;
+    if (b == 3 || b == warp_id) block = lower_triangle(block, 0);
+    stage.a_qk.store(warp_id, b, downcast<T>(block));
   }
 }
 
