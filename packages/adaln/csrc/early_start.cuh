@@ -6,7 +6,7 @@
 
 namespace samebits::adaln {
 
-// Comes before a kernel's first access to global memory.
+// Comes before a kernel's first load or store in global memory. A prefetch to L2 may precede it.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   sm90::grid_dependency_wait();

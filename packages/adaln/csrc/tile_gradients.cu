@@ -58,6 +58,22 @@ __device__ __forceinline__ int2 block_prefix_count(bool flag, int* counts) {
   return {before + __popc(votes & ((1u << lane) - 1)), count};
 }
 
+// Stores a warp's part of a float32 row. A thread's vector is one 32-byte sector, and takes two
+// stores. Neighbouring lanes swap halves, so that each store fills whole sectors.
+__device__ __forceinline__ void store_sectors(Row row, int column, int width, const Float8& own) {
+  const bool odd = threadIdx.x % 2;
+  const auto swapped = [&](int i) {
+    return __shfl_xor_sync(kAllLanes, odd ? own[i] : own[4 + i], 1);
+  };
+  const float4 other{swapped(0), swapped(1), swapped(2), swapped(3)};
+  const int first = column - 4 * odd, second = first + kRowVector;
+  const auto store = [&](int at, const float4& four) {
+    if (at < width) *reinterpret_cast<float4*>(row.at(at)) = four;
+  };
+  store(first, odd ? other : float4{own[0], own[1], own[2], own[3]});
+  store(second, odd ? float4{own[4], own[5], own[6], own[7]} : other);
+}
+
 // Grid: one block a fold, that is, for each tile and bank. The block lists the tile's tokens that
 // use its bank, then takes them in order. A thread owns 8 columns throughout, so the tables' sums
 // stay in its registers. It prefetches its own columns of later tokens with cp.async, and no
@@ -83,12 +99,27 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int width = call.shape.width, column = threadIdx.x * kRowVector;
   const int table_column = min(column, width - kRowVector);
   const bool in_row = column < width, has_updated = Residual && call.grad_updated.data;
+  const auto each_input = [&](auto visit) {
+    if (Norm) visit(kX, call.x), visit(kGradY, call.grad_y);
+    if (GateCopy) visit(kGradGateCopy, call.grad_gate_copy);
+    if (Residual) visit(kBranch, call.branch);
+    if (has_updated) visit(kGradUpdated, call.grad_updated);
+  };
 
   // Thread t checks the tile's token t. Those of this bank are compacted into `entries`.
   const unsigned tiles = tiling.groups * tiling.tiles, tile = blockIdx.x % tiles;
   Fold fold(tiling, tile * tiling.banks);
   const int token = fold.first + threadIdx.x;
   TokenState own_state{0.0f, 0.0f, -1.0f, 0.0f};
+  // The pipeline can't start until the tokens' states have arrived. Its first rows can.
+  if (blockIdx.x < tiles && in_row) {
+#pragma unroll 1
+    for (int k = 0; k < min(kStages, fold.count); ++k) {
+      const TokenCoord coord = token_coord(call.shape, fold.first + k);
+      each_input(
+          [&](Input, const View& view) { prefetch_to_l2(row_of<T>(view, coord).at(column)); });
+    }
+  }
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (threadIdx.x < fold.count) own_state = call.state[token];
@@ -104,14 +135,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (own_state.bank == fold.bank) {
     auto& entry = entries[rank];
     const TokenCoord coord = token_coord(call.shape, token);
-    const auto list = [&](Input input, const View& view) {
-      entry.rows[Stage::slot(input)] = row_of(view, coord).data;
-    };
     entry.state = own_state, entry.token = token;
-    if (Norm) list(kX, call.x), list(kGradY, call.grad_y);
-    if (GateCopy) list(kGradGateCopy, call.grad_gate_copy);
-    if (Residual) list(kBranch, call.branch);
-    if (has_updated) list(kGradUpdated, call.grad_updated);
+    each_input([&](Input input, const View& view) {
+      entry.rows[Stage::slot(input)] = row_of(view, coord).data;
+    });
   }
   const TokenCoord table_coord = token_coord(call.shape, fold.first, fold.bank);
   const Row scale = row_of(call.tables.scale, table_coord);
@@ -221,9 +248,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 #pragma unroll
   for (int table = 0; table < kTables; ++table) {
-    if (in_row && partials.of[table]) {
-      store_floats<true>(partial_row(partials, table, fold_index, width), column, width,
-                         table == kWeight ? weight_sums : sums[table]);
+    if (partials.of[table]) {
+      store_sectors(partial_row(partials, table, fold_index, width), column, width,
+                    table == kWeight ? weight_sums : sums[table]);
     }
   }
 }
