@@ -4,7 +4,7 @@
 //
 // Grid: one CTA for each work tile.
 //
-// The limit is a producer's latency, which grows with all traffic on the shared-memory pipe. The
+// The limit is the SM's total work, in instructions and in traffic on the shared-memory pipe. The
 // kernel leaves out whatever such a call doesn't need, since a short call's time goes largely to
 // fetching instructions.
 #pragma once
