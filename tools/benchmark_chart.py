@@ -40,7 +40,7 @@ def draw_models(axis: Any, rows: list[Row], title: str, columns: Any) -> None:
     if invariant:
         axis.scatter(list(invariant.values()), list(invariant), marker="D", s=16, color="#555555")
         title += "\n◆ its own batch-invariant mode"
-    axis.set(title=title, xlabel="time with samebits ÷ time without")
+    axis.set(title=title, xlabel="time with ÷ without samebits")
 
 
 def draw_operators(axis: Any, ratios: Ratios) -> None:
