@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Fold fold(tiling, tile * tiling.banks);
   const int token = fold.first + threadIdx.x;
   TokenState own_state{0.0f, 0.0f, -1.0f, 0.0f};
-  // The pipeline can't start until the tokens' states have arrived. Its first rows can.
+  // The pipeline needs the tokens' states, so one block a tile prefetches its first rows meanwhile.
   if (blockIdx.x < tiles && in_row) {
 #pragma unroll 1
     for (int k = 0; k < min(kStages, fold.count); ++k) {

@@ -7,6 +7,7 @@
 namespace samebits::linattn {
 
 // A slice of a block's rows as an operand, in the order of channels of channel_gate_intra.cuh.
+// `id` is the thread's lane.
 __device__ __forceinline__ ChannelSlice slice_of(int block, int slice, uint32_t id = lane()) {
   const int first = (16 * block + id / 4) * 128 + (id % 4 * 8 ^ id / 4 * 16);
   return {(first ^ slice % 4 * 32) + slice / 4 * int{sizeof(SmemTile)}};
@@ -78,7 +79,7 @@ __device__ __forceinline__ AccFragment block_decay(const DecodeStorage<kRule>& s
 template <typename T, bool kFillsChunk, Rule kRule>
 __device__ __forceinline__ IntraSums sums_within_block(DecodeStorage<kRule>& smem, int block,
                                                        int new_row, float scale) {
-  const uint32_t id = lane();  // read once, so that the addresses' terms leave the loop
+  const uint32_t id = lane();  // the compiler can't hoist lane() out of the loop
   const int row = 16 * block + id / 4;
   const float* betas = smem.scratch.beta + row;
   const AccFragment beta = make_acc([&](int i) { return betas[i / 4 * 8]; });

@@ -8,15 +8,15 @@
 
 namespace samebits::linattn {
 
-// Copies a tensor's cached rows, and zeros after the new token's. A thread takes one vector of
-// every kRowStep-th row. In shared memory, a row has kRowVectors.
+// Copies a tensor's cached rows, skips the new token's row, and zeroes the rest of its block. A
+// thread takes one vector of every kRowStep-th row. In shared memory, a row has kRowVectors.
 template <int kRowStep, int kRowVectors>
 struct RowCopier {
   uint4* target;
   const char* source;
   int64_t token_bytes;
   int new_row;  // counted from the thread's first
-  bool in_row;
+  bool in_row;  // false past a narrow head's width, where it writes zeros
 
   __device__ __forceinline__ void copy_block(int start) {
 #pragma unroll

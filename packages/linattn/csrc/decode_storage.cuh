@@ -40,9 +40,12 @@ struct CommonDecodeStorage {
   uint2 q[kSlices][4];    // the new token's
   uint16_t a_qk[kChunk];  // its row of a_qk, whose entries past the diagonal are undefined
   DecodeHead heads[kMaxDecodeHeads];  // the CTA's
-  // Each barrier has one phase a head.
-  Mbarrier keys_loaded, keys_ready, inverse_ready;  // from the producer
-  Mbarrier keys_released, released;                 // from the consumer
+  // Each barrier has one phase a head. The producer arrives at these once the keys and gates are
+  // here (channel gates only), once the residuals can be computed, and once the inverse is done.
+  Mbarrier keys_loaded, keys_ready, inverse_ready;
+  // The consumer arrives at these once the next head may overwrite the keys and gates, and the
+  // rest.
+  Mbarrier keys_released, released;
 };
 
 // With channel gates, the producer applies the decays to q. If the token fills its chunk, it also
@@ -55,7 +58,7 @@ struct DecodeStorage : CommonDecodeStorage {
   float4 block_decays[4][kSlices][4], block_query[kSlices][4];
   float decay[kMaxHeadDim];
 
-  // A thread's four channels of a slice, in row `8 m + quad` of a block.
+  // A thread's four channels of a slice, in row `8 m + quad` of a block. `id` is its lane.
   __device__ __forceinline__ float4& own_gates(int block, int slice, int m, uint32_t id = lane()) {
     return gates[16 * block + 8 * m + id / 4][id % 8 ^ 4 * slice];
   }
